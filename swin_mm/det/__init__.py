@@ -1,0 +1,1 @@
+"""What mmdet lacks."""

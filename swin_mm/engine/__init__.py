@@ -1,0 +1,1 @@
+"""Fitting a recipe to data and hardware, and running it."""

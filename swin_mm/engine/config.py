@@ -1,0 +1,79 @@
+"""Finding, loading and writing configs."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from pprint import pformat
+from typing import Any
+
+from mmengine.config import Config
+
+from swin_mm.data.layouts import Task
+from swin_mm.errors import UserError
+
+WORK_DIR_CONFIG = "config.py"
+
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package in a wheel, and beside it in a checkout.
+RECIPES = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+
+
+class RunConfig(Config):
+    """A config whose text form reads back exactly, whatever its strings hold."""
+
+    @property
+    def pretty_text(self) -> str:
+        text = "".join(
+            f"{key} = {pformat(value, width=100, compact=True, sort_dicts=False)}\n"
+            for key, value in self.to_dict().items()
+        )
+        # mmengine expands {{...}} before it parses a file, even inside a class name.
+        return text.replace("{{", r"{\x7b")
+
+
+def find_config(name: str | Path) -> Path:
+    """A path, or the name of a shipped recipe."""
+    for path in (Path(name), RECIPES / f"{str(name).removesuffix('.py')}.py"):
+        if path.is_file():
+            return path
+    recipes = ", ".join(sorted(path.stem for path in RECIPES.glob("*.py")))
+    raise UserError(f"{name} is neither a config file nor one of the recipes: {recipes}")
+
+
+def load_config(path: Path) -> RunConfig:
+    try:
+        loaded = Config.fromfile(path)
+    except Exception as error:  # a config is a program, and may fail in any way
+        raise UserError(f"{path} cannot be loaded: {type(error).__name__}: {error}") from error
+    return RunConfig(loaded.to_dict())
+
+
+def override(cfg: Config, options: dict[str, Any]) -> None:
+    try:
+        cfg.merge_from_dict(options)
+    except (KeyError, TypeError, AttributeError, AssertionError) as error:
+        raise UserError(f"--cfg-options do not fit the config: {error}") from error
+
+
+def task_of(cfg: Config) -> Task:
+    match cfg.get("default_scope"):
+        case "mmdet":
+            return "detection"
+        case "mmseg":
+            return "segmentation"
+    raise UserError("The config must set default_scope to 'mmdet' or 'mmseg'")
+
+
+def nested_dicts(value: object) -> Iterator[dict[str, Any]]:
+    """Every dict at any depth of a config's value, outermost first."""
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from nested_dicts(item)
+
+
+def default_work_dir(path: Path, cfg: Config) -> Path:
+    if path.name == WORK_DIR_CONFIG and "work_dir" in cfg:  # a run's own, wherever it now is
+        return path.parent
+    return Path(cfg.get("work_dir") or Path("work_dirs", path.stem))

@@ -1,0 +1,75 @@
+"""Scoring a checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+import swin_mm.plugin  # noqa: F401
+from swin_mm.data.palette import make_palette
+from swin_mm.engine.config import default_work_dir, find_config, load_config, nested_dicts, override
+from swin_mm.engine.fit_data import default_data, fit_test_data, remove_mask_head
+from swin_mm.engine.fit_image_size import fit_image_size
+from swin_mm.engine.pictures import PictureHook
+from swin_mm.engine.progress import ProgressHook
+from swin_mm.engine.runner import SwinRunner, open_checkpoint
+from swin_mm.errors import UserError
+
+_TRAINING_KEYS = ("train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler")
+
+
+def score_checkpoint(
+    config: str | Path,
+    checkpoint: Path,
+    data: Path | None = None,
+    work_dir: Path | None = None,
+    show_dir: Path | None = None,
+    cfg_options: dict[str, Any] | None = None,
+) -> dict[str, float]:
+    """Score `checkpoint` on the val split, with the classes and image size it was trained with."""
+    path = find_config(config)
+    cfg = load_config(path)
+    override(cfg, cfg_options or {})
+    _fit_to_checkpoint(cfg, checkpoint, data)
+    cfg.update(dict.fromkeys(_TRAINING_KEYS), load_from=str(checkpoint), resume=False)
+    # Its own folder, so that the training run's metrics.json stays that run's.
+    cfg.work_dir = str(work_dir or default_work_dir(path, cfg) / "test")
+
+    runner = SwinRunner.from_cfg(cfg)
+    runner.register_hook(ProgressHook())
+    if show_dir:
+        runner.register_hook(PictureHook(show_dir))
+    metrics = runner.test()
+    runner.logger.info(f"All the scores are in {Path(cfg.work_dir, 'metrics.json')}")
+    if show_dir:
+        runner.logger.info(f"The pictures are in {show_dir}")
+    return metrics
+
+
+def _fit_to_checkpoint(cfg: Config, checkpoint: Path, data: Path | None) -> None:
+    contents = open_checkpoint(checkpoint)
+    meta = contents["meta"]
+    if meta.get("image_size") and "image_size" not in cfg:
+        fit_image_size(cfg, int(meta["image_size"]))
+    if not any("mask_head" in key for key in contents["state_dict"]):
+        remove_mask_head(cfg)
+
+    trained = _trained_classes(meta)
+    if root := data or default_data(cfg):
+        fit_test_data(cfg, root, trained)
+    elif trained:
+        for part in nested_dicts(cfg.test_dataloader):
+            if "classes" in part and list(part["classes"]) != trained["classes"]:
+                raise UserError(f"{checkpoint} was trained on other classes than the config's")
+
+
+def _trained_classes(meta: dict[str, Any]) -> dict[str, Any] | None:
+    """Rebuilt from strings and numbers, so that nothing else gets from a file into the config."""
+    stored = meta.get("dataset_meta") or {}
+    if "classes" not in stored:
+        return None
+    classes = [str(name) for name in stored["classes"]]
+    trained: dict[str, Any] = {"classes": classes, "palette": make_palette(len(classes))}
+    if "category_ids" in stored:
+        trained["category_ids"] = [int(category) for category in stored["category_ids"]]
+    return trained

@@ -1,0 +1,48 @@
+"""Splitting a token grid into runs of whole windows that fit the processor's cache.
+
+A tile lists its tokens in window order, so one gather does the padding, shift and partition.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from swin_mm.ops import windows
+
+
+class Tile(NamedTuple):
+    tokens: Tensor  # rows of the flattened [B·H·W, C] grid; padding is left out
+    windows: int
+    slots: Tensor | None  # each token's place among windows·window², or None with no padding
+    regions: Tensor | None  # the `shift_regions` of the last windows: those that need a mask
+
+
+# One entry per stage and shift: enough for a training size and a few test sizes.
+@functools.lru_cache(maxsize=32)
+@torch.inference_mode(False)  # a later training step may use the same tiles
+def split_into_tiles(
+    batch: int, height: int, width: int, window: int, shift: int, windows_per_tile: int
+) -> tuple[Tile, ...]:
+    cpu = torch.device("cpu")
+    numbers = torch.arange(1, batch * height * width + 1, device=cpu).view(batch, height, width, 1)
+    tokens = windows.to_windows(numbers, window, shift).reshape(-1, window * window) - 1
+    regions = windows.shift_regions(height, width, window, shift, cpu).repeat(batch, 1)
+    needs_mask = (regions != regions[:, :1]).any(dim=1)
+    is_padded = (tokens < 0).any(dim=1)
+
+    # Ordinary windows first, so that most tiles need neither padding nor a mask.
+    order = (2 * needs_mask + is_padded).argsort(stable=True)
+    runs = list(order.split(windows_per_tile))
+    if len(runs) > 1 and len(runs[-1]) < windows_per_tile // 2:  # too few to use the cores well
+        runs[-2:] = [torch.cat(runs[-2:])]
+
+    tiles = []
+    for run in runs:
+        rows = tokens[run].flatten()
+        slots = (rows >= 0).nonzero().flatten() if is_padded[run].any() else None
+        masked = run[needs_mask[run]]
+        real_rows = rows if slots is None else rows[slots]
+        tiles.append(Tile(real_rows, len(run), slots, regions[masked] if len(masked) else None))
+    return tuple(tiles)

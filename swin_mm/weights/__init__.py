@@ -1,0 +1,1 @@
+"""Swin's sizes, and getting weights from a file or the hub into a backbone."""
