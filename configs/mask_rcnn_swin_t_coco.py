@@ -30,7 +30,9 @@ model = dict(
                 min_pos_iou=0.5,
                 match_low_quality=True,
             ),
-            sampler=dict(type="RandomSampler", num=512, pos_fraction=0.25, add_gt_as_proposals=True),
+            sampler=dict(
+                type="RandomSampler", num=512, pos_fraction=0.25, add_gt_as_proposals=True
+            ),
             mask_size=28,
             pos_weight=-1,
         ),

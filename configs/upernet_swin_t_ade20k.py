@@ -19,14 +19,20 @@ model = dict(
     backbone=dict(drop_path_rate=0.3),
     decode_head=_head(
         1.0,
-        type="UPerHead",
+        type="FastUPerHead",
         in_channels=[96, 192, 384, 768],
         in_index=[0, 1, 2, 3],
         pool_scales=(1, 2, 3, 6),
         channels=512,
     ),
     auxiliary_head=_head(
-        0.4, type="FCNHead", in_channels=384, in_index=2, channels=256, num_convs=1, concat_input=False
+        0.4,
+        type="FCNHead",
+        in_channels=384,
+        in_index=2,
+        channels=256,
+        num_convs=1,
+        concat_input=False,
     ),
     train_cfg=dict(),
     test_cfg=dict(mode="whole"),

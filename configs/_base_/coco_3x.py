@@ -9,9 +9,14 @@ _resize = dict(
     keep_ratio=True,
 )
 _zoom_in = [
-    dict(type="RandomChoiceResize", scales=[(400, 1333), (500, 1333), (600, 1333)], keep_ratio=True),
     dict(
-        type="RandomCrop", crop_type="absolute_range", crop_size=(384, 600), allow_negative_crop=True
+        type="RandomChoiceResize", scales=[(400, 1333), (500, 1333), (600, 1333)], keep_ratio=True
+    ),
+    dict(
+        type="RandomCrop",
+        crop_type="absolute_range",
+        crop_size=(384, 600),
+        allow_negative_crop=True,
     ),
 ]
 train_dataloader = dict(

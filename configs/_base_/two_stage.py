@@ -4,7 +4,7 @@ _base_ = ["swin_t.py"]
 
 def _roi_extractor(size: int) -> dict:
     return dict(
-        type="SingleRoIExtractor",
+        type="FastRoIExtractor",
         roi_layer=dict(type="RoIAlign", output_size=size, sampling_ratio=0),
         out_channels=256,
         featmap_strides=[4, 8, 16, 32],
@@ -51,7 +51,9 @@ model = dict(
                 min_pos_iou=0.3,
                 match_low_quality=True,
             ),
-            sampler=dict(type="RandomSampler", num=256, pos_fraction=0.5, add_gt_as_proposals=False),
+            sampler=dict(
+                type="RandomSampler", num=256, pos_fraction=0.5, add_gt_as_proposals=False
+            ),
             pos_weight=-1,
         ),
         rpn_proposal=_proposals(2000),

@@ -40,13 +40,16 @@ class PatchMerging(nn.Module):
         self.norm = _optional_norm(norm_cfg, 4 * channels)
         self.reduction = nn.Linear(4 * channels, 2 * channels, bias=False)
 
-    def cells(self, x: Tensor) -> Tensor:
-        """Each 2×2 cell as one vector, in OpenMMLab's order: channel, then row, then column."""
+    def forward(self, x: Tensor) -> Tensor:
         bottom, right = (
             max(round_up(size, self.stride) - self.stride + 2 - size, 0) for size in x.shape[1:3]
         )
         x = F.pad(x, (0, 0, 0, right, 0, bottom))
-        return x.unfold(1, 2, self.stride).unfold(2, 2, self.stride).flatten(3)
+        # Each 2×2 cell as one vector, in OpenMMLab's order: channel, then row, then column.
+        cells = x.unfold(1, 2, self.stride).unfold(2, 2, self.stride).flatten(3)
+        return self.reduction(self.norm(cells))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.reduction(self.norm(self.cells(x)))
+
+def to_feature_map(x: Tensor, norm: nn.Module) -> Tensor:
+    """Tokens → NCHW. Contiguous, since mmcv's RoIAlign silently misreads any other layout."""
+    return norm(x).permute(0, 3, 1, 2).contiguous()

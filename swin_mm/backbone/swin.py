@@ -15,16 +15,23 @@ from torch.utils.checkpoint import checkpoint
 
 from swin_mm.backbone import arguments
 from swin_mm.backbone.block import BlockOptions, SwinBlock, WindowAttention
-from swin_mm.backbone.patches import PatchEmbedding, PatchMerging
-from swin_mm.backbone.tuned import TunedBlock, TunedMerging
+from swin_mm.backbone.patches import PatchEmbedding, PatchMerging, to_feature_map
+from swin_mm.backbone.tuned import TunedBlock, TunedEmbedding, TunedMerging, to_feature_map_tuned
 from swin_mm.errors import UserError
 from swin_mm.weights.loading import load_pretrained
+
+_LAYERS = {
+    "auto": (TunedEmbedding, TunedBlock, TunedMerging, to_feature_map_tuned),
+    "torch": (PatchEmbedding, SwinBlock, PatchMerging, to_feature_map),
+}
 
 
 class Stage(nn.Module):
     """The blocks at one resolution, and the merge that leads to the next."""
 
-    def __init__(self, blocks: list[nn.Module], downsample: nn.Module | None, with_cp: bool) -> None:
+    def __init__(
+        self, blocks: list[nn.Module], downsample: nn.Module | None, with_cp: bool
+    ) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
         self.downsample = downsample
@@ -89,15 +96,18 @@ class SwinBackbone(BaseModule):
         arguments.check_geometry(len(size.depths), patch_size, window_size, strides, out_indices)
         if pretrained and init_cfg:
             raise UserError("SwinBackbone: give pretrained or init_cfg, not both")
-        super().__init__({"type": "Pretrained", "checkpoint": pretrained} if pretrained else init_cfg)
+        super().__init__(
+            {"type": "Pretrained", "checkpoint": pretrained} if pretrained else init_cfg
+        )
 
         self.in_channels = in_channels
         self.out_indices = tuple(out_indices)
         self.frozen_stages = frozen_stages
         self.num_features = [size.embed_dims << stage for stage in range(len(size.depths))]
 
+        embedding_type, block_type, merge_type, self._to_feature_map = _LAYERS[backend]
         patch_norm_cfg = norm_cfg if patch_norm else None
-        self.patch_embed = PatchEmbedding(in_channels, size.embed_dims, patch_size, patch_norm_cfg)
+        self.patch_embed = embedding_type(in_channels, size.embed_dims, patch_size, patch_norm_cfg)
         self.absolute_pos_embed = None
         if use_abs_pos_embed:
             sides = [pretrain_img_size] if isinstance(pretrain_img_size, int) else pretrain_img_size
@@ -116,8 +126,6 @@ class SwinBackbone(BaseModule):
             act_cfg=dict(act_cfg or {"type": "GELU"}),
             norm_cfg=norm_cfg,
         )
-        block_type = SwinBlock if backend == "torch" else TunedBlock
-        merge_type = PatchMerging if backend == "torch" else TunedMerging
         rates = iter(torch.linspace(0, drop_path_rate, sum(size.depths), device="cpu").tolist())
         stages = []
         for index, channels in enumerate(self.num_features):
@@ -152,8 +160,7 @@ class SwinBackbone(BaseModule):
         for index, stage in enumerate(self.stages):
             x = stage(x)
             if index in self.out_indices:
-                # mmcv's RoIAlign silently misreads any layout but contiguous NCHW.
-                maps.append(getattr(self, f"norm{index}")(x).permute(0, 3, 1, 2).contiguous())
+                maps.append(self._to_feature_map(x, getattr(self, f"norm{index}")))
             if index == last:
                 break
             x = stage.downsample(x)

@@ -42,6 +42,7 @@ def find_split(root: Path, task: Task, name: SplitName) -> Split:
                 raise UserError(f"{split.labels} needs its images in {split.images}")
             return split
     expected = "".join(
-        f"\n  {labels.format(name)} with {images.format(name)}/" for labels, images in _LAYOUTS[task]
+        f"\n  {labels.format(name)} with {images.format(name)}/"
+        for labels, images in _LAYOUTS[task]
     )
     raise UserError(f"{root} has no {name} split for {task}. It needs one of:{expected}")

@@ -30,7 +30,9 @@ class SafeCheckpointHook(Hook):
 
     priority = "VERY_LOW"
 
-    def __init__(self, interval: int = 1, by_epoch: bool = True, save_best: str | None = None) -> None:
+    def __init__(
+        self, interval: int = 1, by_epoch: bool = True, save_best: str | None = None
+    ) -> None:
         self.interval = interval
         self.by_epoch = by_epoch
         self.save_best = save_best

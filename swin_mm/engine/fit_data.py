@@ -36,7 +36,9 @@ def default_data(cfg: Config) -> Path | None:
     recipe = load_config(RECIPES / "_base_" / base)
     for loader in ("train_dataloader", "val_dataloader", "test_dataloader"):
         for key in ("type", "data_root", "ann_file", "data_prefix", "metainfo"):
-            if (cfg.get(loader) or {}).get("dataset", {}).get(key) != recipe[loader].dataset.get(key):
+            if (cfg.get(loader) or {}).get("dataset", {}).get(key) != recipe[loader].dataset.get(
+                key
+            ):
                 return None
     if not folder.is_dir():
         raise UserError(
@@ -132,7 +134,9 @@ def _fit_coco(
     _set_class_count(cfg, len(meta["classes"]))
 
 
-def _fit_label_maps(cfg: Config, splits: dict[str, Split], trained_meta: dict[str, Any] | None) -> int:
+def _fit_label_maps(
+    cfg: Config, splits: dict[str, Split], trained_meta: dict[str, Any] | None
+) -> int:
     """Returns the number of images in the first split."""
     root = next(iter(splits.values())).root
     class_file = root / "classes.txt"

@@ -11,8 +11,8 @@ from mmengine.config import Config, ConfigDict
 from swin_mm.errors import UserError
 
 _WARM_UP_SHARE = 0.1
-# Scoring costs the same however short a run is, so it is not rescaled below this.
-_FEWEST_STEPS_BETWEEN_SCORES = 50
+# Scoring and saving cost the same however short a run is, so they are not rescaled below this.
+_SHORTEST_INTERVAL = 50
 
 
 def fit_schedule(
@@ -36,7 +36,9 @@ def fit_schedule(
         length = loop.max_epochs = epochs or old_length
         steps = math.ceil(length * steps_per_epoch)
     else:
-        steps = iters or (math.ceil(epochs * steps_per_epoch) if epochs else old_length // old_passes)
+        steps = iters or (
+            math.ceil(epochs * steps_per_epoch) if epochs else old_length // old_passes
+        )
         length = steps * passes
         _count_in_iterations(cfg, length)
     unit = 1 if by_epoch else passes
@@ -44,11 +46,10 @@ def fit_schedule(
     def rescale(point: int) -> int:
         return max(round(point * length / old_length / unit), 1) * unit
 
-    fewest = 1 if by_epoch else _FEWEST_STEPS_BETWEEN_SCORES * passes
-    if length != old_length:
-        loop.val_interval = min(max(rescale(loop.get("val_interval", 1)), fewest), length)
-    checkpoints = cfg.default_hooks.checkpoint
-    checkpoints.interval = rescale(checkpoints.get("interval", 1))
+    if (by_epoch, length, passes) != (was_by_epoch, old_length, old_passes):
+        shortest = 1 if by_epoch else _SHORTEST_INTERVAL * passes
+        for owner, key in ((loop, "val_interval"), (cfg.default_hooks.checkpoint, "interval")):
+            owner[key] = min(max(rescale(owner.get(key, 1)), shortest), length)
 
     schedulers = cfg.get("param_scheduler") or []
     schedulers = [schedulers] if isinstance(schedulers, dict) else list(schedulers)

@@ -33,4 +33,6 @@ class PictureHook(Hook):
             # The added suffix keeps a picture from ever replacing the image itself.
             picture = self.folder / f"{source.relative_to(self._image_root)}.predicted.jpg"
             image = mmcv.imread(source, channel_order="rgb")
-            visualizer.add_datasample(source.name, image, sample, draw_gt=False, out_file=str(picture))
+            visualizer.add_datasample(
+                source.name, image, sample, draw_gt=False, out_file=str(picture)
+            )

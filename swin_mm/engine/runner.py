@@ -32,8 +32,9 @@ class SwinRunner(Runner):
         console = logger.handlers[0]
         console.setFormatter(logging.Formatter("%(message)s"))
         console.addFilter(
-            lambda record: record.levelno >= logging.ERROR
-            or Path(record.pathname).is_relative_to(_PACKAGE)
+            lambda record: (
+                record.levelno >= logging.ERROR or Path(record.pathname).is_relative_to(_PACKAGE)
+            )
         )
         return logger
 
@@ -62,7 +63,9 @@ class SwinRunner(Runner):
         unfilled = [key for key in wanted if key not in fitting]
         surplus = [key for key in weights if key not in wanted]
         is_new_run = not self._resume and self._train_loop is not None
-        faults = [key for key in unfilled + surplus if not is_new_run or key.startswith("backbone.")]
+        faults = [
+            key for key in unfilled + surplus if not is_new_run or key.startswith("backbone.")
+        ]
         if faults:
             raise UserError(
                 f"{filename} does not fit this config's model: {len(faults)} tensors are missing, "

@@ -16,7 +16,9 @@ _HEADLINES = {"coco/bbox_mAP": "box AP", "coco/segm_mAP": "mask AP", "mIoU": "mI
 
 def headline(metrics: dict[str, float]) -> str:
     """Such as 'box AP 0.46, mask AP 0.416'."""
-    return ", ".join(f"{name} {metrics[key]:g}" for key, name in _HEADLINES.items() if key in metrics)
+    return ", ".join(
+        f"{name} {metrics[key]:g}" for key, name in _HEADLINES.items() if key in metrics
+    )
 
 
 @HOOKS.register_module()
@@ -27,7 +29,9 @@ class ScoreFileHook(Hook):
         if not metrics or not is_main_process():
             return
         # JSON has no NaN.
-        scores = {key: float(value) if math.isfinite(value) else None for key, value in metrics.items()}
+        scores = {
+            key: float(value) if math.isfinite(value) else None for key, value in metrics.items()
+        }
         with replacing(Path(runner.work_dir, "metrics.json")) as file:
             file.write(json.dumps(scores, indent=2).encode() + b"\n")
 

@@ -27,6 +27,8 @@ from swin_mm.errors import UserError
 
 # A checkpoint restores these, so changing them on resuming would have no effect or a wrong one.
 _FIXED_FOR_A_RUN = ("optim_wrapper", "param_scheduler", "train_cfg")
+# These must stay in step with the rest of the schedule, so they are only inputs to the fitting.
+_FITTED_INPUTS = ("train_dataloader.batch_size", "accumulative_counts", "max_iters", "max_epochs")
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ def _fit(cfg: Config, options: TrainOptions) -> str:
     if options.image_size:
         fit_image_size(cfg, options.image_size)
     plan = fit_schedule(cfg, images, options.batch_size, options.lr, options.epochs, options.iters)
+    # A value that the user set by name outranks one that was fitted.
+    override(cfg, {k: v for k, v in options.cfg_options.items() if not k.endswith(_FITTED_INPUTS)})
     if options.seed is not None:
         cfg.randomness = {**cfg.get("randomness", {}), "seed": options.seed}
     if not options.pretrained:

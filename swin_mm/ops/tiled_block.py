@@ -64,7 +64,9 @@ class _Pass:
         batch, height, width, channels = x.shape
         tokens = _TILE_VALUES_PER_THREAD * torch.get_num_threads() // channels
         windows = max(max(tokens, _FEWEST_TILE_TOKENS) // settings.window**2, 1)
-        self.tiles = split_into_tiles(batch, height, width, settings.window, settings.shift, windows)
+        self.tiles = split_into_tiles(
+            batch, height, width, settings.window, settings.shift, windows
+        )
         self.tokens_per_image = height * width
         self.settings = settings
         self.dtype = dtype
@@ -110,7 +112,9 @@ class _Pass:
         hidden = linear(normed, self.weights.fc1_weight, self.weights.fc1_bias)
         grad = self._linear_backward(F.gelu(hidden), grad, "fc2")
         grad = torch.ops.aten.gelu_backward.grad_input(grad, hidden, grad_input=grad)
-        return self._norm_backward(x, statistics, self._linear_backward(normed, grad, "fc1"), "norm2")
+        return self._norm_backward(
+            x, statistics, self._linear_backward(normed, grad, "fc1"), "norm2"
+        )
 
     def _attention_backward(
         self, tile: Tile, x: Tensor, qkv: Tensor, attended: Tensor, grad: Tensor
@@ -137,10 +141,14 @@ class _Pass:
 
     def _norm(self, x: Tensor, layer: str) -> tuple[Tensor, Tensor, Tensor]:
         eps = self.settings.norm_eps
-        normed, mean, inverse_std = torch.native_layer_norm(x, x.shape[1:], *self._affine(layer), eps)
+        normed, mean, inverse_std = torch.native_layer_norm(
+            x, x.shape[1:], *self._affine(layer), eps
+        )
         return normed.to(self.dtype), mean, inverse_std
 
-    def _norm_backward(self, x: Tensor, statistics: list[Tensor], grad: Tensor, layer: str) -> Tensor:
+    def _norm_backward(
+        self, x: Tensor, statistics: list[Tensor], grad: Tensor, layer: str
+    ) -> Tensor:
         grad, grad_weight, grad_bias = torch.ops.aten.native_layer_norm_backward(
             grad.to(x.dtype), x, x.shape[1:], *statistics, *self._affine(layer), [True] * 3
         )

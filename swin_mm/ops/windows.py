@@ -16,7 +16,7 @@ def pad_to_multiple(grid: Tensor, multiple: int) -> Tensor:
     """Add zeros below and to the right."""
     _, height, width, _ = grid.shape
     bottom, right = round_up(height, multiple) - height, round_up(width, multiple) - width
-    return F.pad(grid, (0, 0, 0, right, 0, bottom))
+    return F.pad(grid, (0, 0, 0, right, 0, bottom)) if bottom or right else grid
 
 
 def to_windows(grid: Tensor, window: int, shift: int) -> Tensor:
