@@ -17,7 +17,7 @@ supply_mmcv_ops()  # a checkout that was never installed has no start-up file
 def __getattr__(name: str) -> object:
     if name != "SwinBackbone":
         raise AttributeError(f"module 'swin_mm' has no attribute {name!r}")
-    import swin_mm.compat.patches
     import swin_mm.backbone
+    import swin_mm.compat.patches
 
     return swin_mm.backbone.SwinBackbone

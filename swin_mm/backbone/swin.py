@@ -157,6 +157,7 @@ class SwinBackbone(BaseModule):
 
         maps = []
         last = max(self.out_indices)
+        stage: Any
         for index, stage in enumerate(self.stages):
             x = stage(x)
             if index in self.out_indices:

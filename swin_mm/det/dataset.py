@@ -11,7 +11,7 @@ from swin_mm.det.index import index_coco
 
 @DATASETS.register_module()
 class CheckedCocoDataset(CocoDataset):
-    """`CocoDataset` on a checked file. Labels follow `metainfo['classes']`, not the file's order."""
+    """`CocoDataset` on a checked file. Labels follow the classes, not the file's order."""
 
     def COCOAPI(self, ann_file: str) -> COCO:  # the stock class's hook for opening the file
         return index_coco(ann_file, self.metainfo)

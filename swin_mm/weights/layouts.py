@@ -40,5 +40,5 @@ def _rename(key: str) -> str:
 
 
 def _reorder_merged_channels(weight: Tensor) -> Tensor:
-    """(column, row, channel) → (channel, row, column). The shape gives no hint if this is missed."""
+    """(column, row, channel) → (channel, row, column). The shapes are the same either way."""
     return weight.unflatten(-1, (2, 2, -1)).transpose(-1, -3).flatten(-3)

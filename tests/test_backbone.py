@@ -1,0 +1,270 @@
+"""SwinBackbone against mmdet's, mmseg's and transformers' Swin."""
+
+import copy
+import pickle
+import random
+from pathlib import Path
+
+import mmdet
+import mmdet.models
+import mmseg
+import mmseg.models
+import pytest
+import torch
+from helpers import assert_close, assert_same_results, outputs_and_gradients, randomised
+from mmengine.config import Config
+from torch import nn
+
+from swin_mm import SwinBackbone
+from swin_mm.engine.config import nested_dicts
+from swin_mm.errors import UserError
+from swin_mm.ops import bands, tiled_block
+
+SMALL = dict(embed_dims=16, depths=(2, 2, 2, 2), num_heads=(1, 2, 4, 8))
+BACKENDS = ["auto", "torch"]
+
+
+def pair(backend="auto", stock_type=mmdet.models.SwinTransformer, **options):
+    """In training mode, so stochastic depth must also draw the same numbers."""
+    torch.manual_seed(0)
+    ours, stock = SwinBackbone(backend=backend, **options), stock_type(**options)
+    stock.load_state_dict(randomised(ours).state_dict(), strict=True)
+    ours.train()
+    stock.train()
+    return ours, stock
+
+
+@torch.no_grad()
+def assert_same_inference(ours, stock, images):
+    stock.eval()
+    for found, expected in zip(ours.eval()(images), stock(images), strict=True):
+        assert found.is_contiguous()
+        assert_close(found, expected)
+
+
+@pytest.fixture
+def many_tiles(monkeypatch):
+    """Small images then take the paths that large ones do."""
+    monkeypatch.setattr(tiled_block, "_TILE_VALUES_PER_THREAD", 1)
+    monkeypatch.setattr(tiled_block, "_FEWEST_TILE_TOKENS", 150)
+    monkeypatch.setattr(bands, "_BAND_VALUES_PER_THREAD", 1000)
+
+
+@pytest.mark.parametrize("window", [7, 12])
+def test_swin_t_matches_mmdet_at_800_by_1333(window, device):
+    ours, stock = (model.to(device) for model in pair(window_size=window, drop_path_rate=0.0))
+    images = torch.randn(1, 3, 800, 1333, device=device)
+    assert_same_results(ours, stock, images)
+    assert_same_inference(ours, stock, images)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("window", [7, 12])
+@pytest.mark.parametrize("size", [(1, 1), (27, 29), (97, 131), (224, 224), (3, 900), (700, 5)])
+def test_matches_mmdet_at_awkward_sizes(backend, window, size, device):
+    ours, stock = (model.to(device) for model in pair(backend, window_size=window, **SMALL))
+    images = torch.randn(2, 3, *size, device=device)
+    assert_same_results(ours, stock, images)
+    assert_same_inference(ours, stock, images)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_matches_mmdet_with_random_options(seed, many_tiles):
+    rng = random.Random(seed)
+    patch, channels = rng.choice([2, 4, 5]), rng.choice([1, 3, 5])
+    options = dict(
+        SMALL,
+        in_channels=channels,
+        patch_size=patch,
+        strides=(patch, 2, rng.choice([1, 2, 2, 3]), 2),
+        window_size=rng.randint(2, 9),
+        mlp_ratio=rng.choice([1, 4]),
+        out_indices=sorted(rng.sample(range(4), rng.randint(1, 4))),
+        qkv_bias=rng.random() < 0.7,
+        qk_scale=rng.choice([None, 0.4]),
+        patch_norm=rng.random() < 0.7,
+        drop_path_rate=rng.choice([0.0, 0.5]),
+        norm_cfg=dict(type="LN", eps=rng.choice([1e-5, 1e-2])),
+        act_cfg=dict(type=rng.choice(["GELU", "GELU", "GELU", "SiLU"])),
+        frozen_stages=rng.choice([-1, -1, 0, 1, 2]),
+        with_cp=rng.random() < 0.3,
+    )
+    ours, stock = pair(**options)
+    images = torch.randn(rng.randint(1, 3), channels, rng.randint(1, 130), rng.randint(1, 130))
+    assert_same_results(ours, stock, images)
+    assert_same_inference(ours, stock, images)
+
+
+def test_matches_mmseg():
+    ours, stock = pair(stock_type=mmseg.models.SwinTransformer, **SMALL)
+    assert_same_results(ours, stock, torch.randn(2, 3, 75, 101))
+
+
+def test_is_right_without_onednn(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert_same_results(*pair(**SMALL), torch.randn(2, 3, 75, 101))
+
+
+@pytest.mark.parametrize("arch", ["tiny", "small", "base", "large"])
+def test_sizes_have_the_papers_parameter_counts(arch):
+    counts = dict(tiny=27_520_698, small=48_838_602, base=86_745_016, large=194_998_164)
+    with torch.device("meta"):
+        assert sum(p.numel() for p in SwinBackbone(arch=arch).parameters()) == counts[arch]
+
+
+def test_state_dict_is_mmdets_in_both_directions():
+    options = dict(SMALL, use_abs_pos_embed=True, window_size=12)
+    ours, stock = SwinBackbone(**options), mmdet.models.SwinTransformer(**options)
+    assert list(ours.state_dict()) == list(stock.state_dict())
+    for (_, mine), (_, theirs) in zip(ours.named_buffers(), stock.named_buffers(), strict=True):
+        assert torch.equal(mine, theirs)
+    ours.load_state_dict(randomised(stock).state_dict(), strict=True)
+    assert_same_inference(ours, stock, torch.randn(1, 3, 224, 224))
+    assert ours(torch.randn(1, 3, 50, 90))[0].shape == (1, 16, 13, 23)
+
+
+@pytest.mark.parametrize("library", [mmdet, mmseg])
+def test_every_shipped_swin_config_builds_with_only_the_type_changed(library):
+    folder = Path(library.__file__).parent / ".mim" / "configs"
+    backbones = {}
+    for path in folder.rglob("*swin*.py"):
+        cfg = Config.fromfile(path, import_custom_modules=False)
+        for part in nested_dicts(cfg.to_dict().get("model")):
+            if str(part.get("type")).endswith("SwinTransformer"):
+                backbones[repr(part | {"init_cfg": None})] = part
+    assert len(backbones) >= 6
+    for options in backbones.values():
+        with torch.device("meta"):
+            ours = library.registry.MODELS.build(options | {"type": "SwinBackbone"})
+        assert isinstance(ours, SwinBackbone)
+        assert [len(stage.blocks) for stage in ours.stages] == list(options["depths"])
+        assert ours.num_features[0] == options["embed_dims"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_frozen_stages_are_frozen_from_construction(backend):
+    model = SwinBackbone(**SMALL, frozen_stages=2, with_cp=True, backend=backend)
+    frozen = ("patch_embed", "stages.0", "stages.1", "norm0", "norm1")
+    assert all(p.requires_grad != n.startswith(frozen) for n, p in model.named_parameters())
+    assert not model.train().stages[1].training
+    sum(out.square().sum() for out in model(torch.randn(1, 3, 40, 40))).backward()
+    assert all((p.grad is not None) == p.requires_grad for p in model.parameters())
+
+
+def saved_bytes(model, images):
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        outputs = model(images)
+    assert outputs
+    return sum(storages.values())
+
+
+def test_keeps_under_half_of_mmdets_memory_and_less_again_with_checkpointing():
+    images = torch.randn(1, 3, 448, 448)
+    ours, stock = (saved_bytes(model, images) for model in pair(**SMALL))
+    assert ours < 0.5 * stock
+    assert saved_bytes(SwinBackbone(**SMALL, with_cp=True), images) < 0.6 * ours
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_bf16_autocast_is_as_accurate_as_mmdets(backend, many_tiles):
+    ours, stock = pair(backend, drop_path_rate=0.0, **SMALL)
+    images = torch.randn(2, 3, 90, 120)
+    exact = outputs_and_gradients(stock, images)
+
+    def error(model):
+        model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+        found = outputs_and_gradients(model, images)
+        return sum((found[key] - value).norm() / value.norm() for key, value in exact.items())
+
+    assert error(ours) < 1.25 * error(stock)
+
+
+def test_changed_weights_take_effect_at_once():
+    ours, stock = pair(**SMALL)
+    images = torch.randn(1, 3, 60, 60)
+    assert_same_inference(ours, stock, images)
+    for model in (ours, stock):
+        for parameter in model.parameters():
+            parameter.data.mul_(1.5)
+    assert_same_inference(copy.deepcopy(ours), stock, images)
+    assert_same_inference(pickle.loads(pickle.dumps(ours)), stock, images)
+    assert_same_inference(ours, stock, images)
+    assert_same_inference(ours.double(), stock.double(), images.double())
+
+
+def test_trains_on_a_size_first_seen_in_inference_mode():
+    ours, stock = pair(**SMALL)
+    images = torch.randn(1, 3, 61, 47)
+    with torch.inference_mode():
+        ours(images)
+    assert_same_results(ours, stock, images)
+
+
+def test_hooks_and_replaced_layers_are_not_bypassed():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    ours, stock = pair(**SMALL)
+    for model in (ours, stock):
+        model.stages[0].blocks[0].attn.w_msa.qkv.__class__ = Doubled
+        model.stages[1].blocks[1].norm2.register_forward_hook(lambda _, inputs, output: -output)
+    assert_same_results(ours, stock, torch.randn(1, 3, 60, 60))
+
+
+@pytest.mark.parametrize("option", ["drop_rate", "attn_drop_rate"])
+def test_dropout_acts_only_in_training(option):
+    ours, stock = pair(**SMALL, drop_path_rate=0.0, **{option: 0.5})
+    tokens = torch.randn(1, 9, 9, 16)
+    block = ours.stages[0].blocks[0]
+    assert not torch.equal(block(tokens), block(tokens))
+    assert_same_inference(ours, stock, torch.randn(1, 3, 40, 40))
+
+
+def test_compiles_into_one_graph():
+    ours, stock = pair(embed_dims=16, depths=(2, 1), num_heads=(1, 2), out_indices=(0, 1))
+    ours.compile(backend="eager", fullgraph=True)
+    assert_same_inference(ours, stock, torch.randn(1, 3, 45, 70))
+
+
+def test_random_initialisation_is_the_authors():
+    model = SwinBackbone(**SMALL)
+    model.init_weights()
+    attention = model.stages[3].blocks[0].attn.w_msa
+    assert attention.qkv.weight.std().item() == pytest.approx(0.02, rel=0.05)
+    assert attention.relative_position_bias_table.std().item() == pytest.approx(0.02, rel=0.1)
+    assert not attention.qkv.bias.any()
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        (dict(embed_dim=96), "write 'embed_dims'"),
+        (dict(ape=False), "write 'use_abs_pos_embed'"),
+        (dict(use_checkpoint=True), "write 'with_cp'"),
+        (dict(depth=50), "_delete_=True"),
+        (dict(norm_cfg=dict(type="SyncBN")), r"write norm_cfg=dict\(type='LN'\)"),
+        (dict(norm_cfg=dict(type="BN")), "type='LN'"),
+        (dict(norm_cfg=dict(type="GN", num_groups=32)), "type='LN'"),
+        (dict(arch="huge"), "'large'"),
+        (dict(backend="fast"), "'auto'"),
+        (dict(embed_dims=128), "num_heads"),
+        (dict(out_indices=(4,)), "0 to 3"),
+        (dict(window_size=0), "window_size"),
+        (dict(patch_size=8), "strides"),
+    ],
+)
+def test_bad_arguments_say_what_to_write(options, advice):
+    with pytest.raises(UserError, match=advice):
+        SwinBackbone(**options)
+
+
+def test_a_wrong_input_shape_is_named():
+    with pytest.raises(UserError, match=r"not \[1, 40, 40, 3\]"):
+        SwinBackbone(**SMALL)(torch.zeros(1, 40, 40, 3))
