@@ -1,11 +1,13 @@
 """mmengine's runner, with a quiet console and safe, strict loading."""
 
+import itertools
 import logging
 from pathlib import Path
 from typing import Any
 
 from mmengine.logging import MMLogger
 from mmengine.runner import Runner
+from mmengine.visualization import Visualizer
 
 from swin_mm.engine.checkpoints import FORMAT_VERSION
 from swin_mm.engine.config import WORK_DIR_CONFIG
@@ -14,6 +16,7 @@ from swin_mm.errors import UserError
 from swin_mm.weights.files import fetch, read_checkpoint, weights_of
 
 _PACKAGE = Path(__file__).parents[1]
+_RUN_NUMBERS = itertools.count(1)
 
 
 def open_checkpoint(source: str | Path) -> dict[str, Any]:
@@ -26,6 +29,15 @@ def open_checkpoint(source: str | Path) -> dict[str, Any]:
 
 
 class SwinRunner(Runner):
+    # mmengine keeps one logger, message hub, scope and visualizer per name for the whole process,
+    # so each run needs names of its own.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        name = f"{kwargs.pop('experiment_name', None) or 'run'}{next(_RUN_NUMBERS)}"
+        super().__init__(*args, **kwargs, experiment_name=name)
+
+    def build_visualizer(self, visualizer: dict[str, Any] | None = None) -> Visualizer:
+        return super().build_visualizer({**(visualizer or {}), "name": self.experiment_name})
+
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         """The log file gets everything; the console only our own lines, and errors."""
         logger = super().build_logger(*args, **kwargs)
