@@ -1,21 +1,24 @@
 """The `swin-mm` command."""
 
+import pkgutil
 import sys
 import warnings
+from argparse import ArgumentParser
 from collections.abc import Sequence
+from importlib import import_module
 
-from swin_mm.cli.arguments import build_parser
+from swin_mm.cli import commands
 from swin_mm.errors import UserError
 
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(build_parser().parse_args(argv))
+    arguments = vars(_build_parser().parse_args(argv))
     try:
         with warnings.catch_warnings():
             _show_only_our_warnings()
-            _run(arguments.pop("command"), arguments)
+            arguments.pop("run")(**arguments)
     except (UserError, OSError) as error:
         print(f"swin-mm: {error}", file=sys.stderr)
         return 1
@@ -30,24 +33,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="swin-mm", description="Train and score Swin Transformer detectors and segmentors."
+    )
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for found in pkgutil.iter_modules(commands.__path__):
+        command = import_module(f"{commands.__name__}.{found.name}")
+        subparser = subparsers.add_parser(found.name.replace("_", "-"), help=command.__doc__)
+        subparser.set_defaults(run=command.run)
+        command.add_arguments(subparser)
+    return parser
+
+
 def _show_only_our_warnings() -> None:
     """OpenMMLab sets off dozens of deprecation warnings that its users can do nothing about."""
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("default", category=UserWarning, module="swin_mm")
-
-
-def _run(command: str, arguments: dict) -> None:
-    # Imported here, so that --help does not wait for torch.
-    if command == "train":
-        from swin_mm.engine.training import TrainOptions, train
-
-        train(arguments.pop("config"), TrainOptions(**arguments))
-    elif command == "test":
-        from swin_mm.engine.testing import score_checkpoint
-
-        score_checkpoint(**arguments)
-    else:
-        from swin_mm.engine.demo import run_demo
-
-        run_demo(**arguments)

@@ -12,7 +12,8 @@ from swin_mm.data import label_maps
 from swin_mm.data.coco import CocoFile, read_coco
 from swin_mm.data.layouts import Split, find_split
 from swin_mm.data.palette import make_palette
-from swin_mm.engine.config import RECIPES, load_config, nested_dicts, task_of
+from swin_mm.engine.config import RECIPES, load_config, task_of
+from swin_mm.engine.fit_heads import predicts_masks, remove_mask_head, set_class_count
 from swin_mm.errors import UserError
 
 _DEFAULT_DATA = {
@@ -69,7 +70,7 @@ def fit_training_data(cfg: Config, root: Path) -> int:
     return len(file.images)
 
 
-def fit_test_data(cfg: Config, root: Path, trained_meta: dict[str, Any] | None) -> None:
+def fit_test_data(cfg: Config, root: Path, trained_meta: dict[str, Any] | None, split: str) -> None:
     """Score on `root`'s val split, with the classes that the model was trained on."""
     task = task_of(cfg)
     val = find_split(root, task, "val")
@@ -78,20 +79,6 @@ def fit_test_data(cfg: Config, root: Path, trained_meta: dict[str, Any] | None) 
     else:
         file = read_coco(val.labels)
         _fit_coco(cfg, ["test"], val, file, trained_meta or _detection_meta(file))
-
-
-def remove_mask_head(cfg: Config) -> None:
-    if "roi_head" in cfg.model:
-        cfg.model.roi_head.update(mask_head=None, mask_roi_extractor=None)
-    for part in nested_dicts(cfg._cfg_dict):
-        if part.get("with_mask"):
-            part["with_mask"] = False
-        if part.get("metric") == ["bbox", "segm"]:
-            part["metric"] = ["bbox"]
-
-
-def predicts_masks(cfg: Config) -> bool:
-    return any(part.get("mask_head") for part in nested_dicts(cfg.model))
 
 
 def _detection_meta(file: CocoFile) -> dict[str, Any]:
@@ -131,7 +118,7 @@ def _fit_coco(
             metric = ["bbox", "segm"] if with_masks else ["bbox"]
             evaluator = cfg[f"{stage}_evaluator"]
             evaluator.update(type="CheckedCocoMetric", ann_file=ann_file, metric=metric)
-    _set_class_count(cfg, len(meta["classes"]))
+    set_class_count(cfg, len(meta["classes"]))
 
 
 def _fit_label_maps(
@@ -166,7 +153,7 @@ def _fit_label_maps(
             white_is_foreground=count == 2 and values == {0, label_maps.IGNORE},
         )
         _dataset(cfg, stage).metainfo = meta
-    _set_class_count(cfg, count)
+    set_class_count(cfg, count)
     return len(next(iter(pairs.values())))
 
 
@@ -178,9 +165,3 @@ def _dataset(cfg: Config, stage: str) -> ConfigDict:
             "the config instead."
         )
     return dataset
-
-
-def _set_class_count(cfg: Config, count: int) -> None:
-    for part in nested_dicts(cfg.model):
-        if "num_classes" in part:
-            part["num_classes"] = count

@@ -9,23 +9,12 @@ from mmengine.logging import MMLogger
 from mmengine.runner import Runner
 from mmengine.visualization import Visualizer
 
-from swin_mm.engine.checkpoints import FORMAT_VERSION
 from swin_mm.engine.config import WORK_DIR_CONFIG
 from swin_mm.engine.files import replacing
-from swin_mm.errors import UserError
-from swin_mm.weights.files import fetch, read_checkpoint, weights_of
+from swin_mm.engine.loading import load_model, open_checkpoint
 
 _PACKAGE = Path(__file__).parents[1]
 _RUN_NUMBERS = itertools.count(1)
-
-
-def open_checkpoint(source: str | Path) -> dict[str, Any]:
-    checkpoint = read_checkpoint(fetch(source))
-    meta = checkpoint.get("meta") or {}
-    if meta.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise UserError(f"{source} was written by a later swin_mm. Upgrade to open it.")
-    meta.pop("config", None)  # Runner.resume would run this as Python
-    return checkpoint | {"meta": meta, "state_dict": weights_of(checkpoint)}
 
 
 class SwinRunner(Runner):
@@ -63,31 +52,9 @@ class SwinRunner(Runner):
         super()._init_model_weights()
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Every tensor must fit, except that a new training run may start with new heads."""
         checkpoint = open_checkpoint(filename)
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
-        weights, wanted = checkpoint["state_dict"], self.model.state_dict()
-        fitting = {
-            key: weights[key]
-            for key, tensor in wanted.items()
-            if key in weights and weights[key].shape == tensor.shape
-        }
-        unfilled = [key for key in wanted if key not in fitting]
-        surplus = [key for key in weights if key not in wanted]
         is_new_run = not self._resume and self._train_loop is not None
-        faults = [
-            key for key in unfilled + surplus if not is_new_run or key.startswith("backbone.")
-        ]
-        if faults:
-            raise UserError(
-                f"{filename} does not fit this config's model: {len(faults)} tensors are missing, "
-                f"extra or of another shape, such as {faults[0]}"
-            )
-        self.model.load_state_dict(fitting, strict=False)
+        self.logger.info(load_model(self.model, checkpoint["state_dict"], filename, is_new_run))
         self._has_loaded = True
-
-        report = f"Loaded {len(fitting)} of {len(wanted)} tensors from {filename}"
-        if layers := list(dict.fromkeys(key.rpartition(".")[0] for key in unfilled)):
-            report += f"; new: {', '.join(layers[:8])}{', ...' if layers[8:] else ''}"
-        self.logger.info(report)
         return checkpoint

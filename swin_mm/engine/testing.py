@@ -8,11 +8,13 @@ from mmengine.config import Config
 import swin_mm.plugin  # noqa: F401
 from swin_mm.data.palette import make_palette
 from swin_mm.engine.config import default_work_dir, find_config, load_config, nested_dicts, override
-from swin_mm.engine.fit_data import default_data, fit_test_data, remove_mask_head
+from swin_mm.engine.fit_data import default_data, fit_test_data
+from swin_mm.engine.fit_heads import remove_mask_head
 from swin_mm.engine.fit_image_size import fit_image_size
+from swin_mm.engine.loading import open_checkpoint
 from swin_mm.engine.pictures import PictureHook
 from swin_mm.engine.progress import ProgressHook
-from swin_mm.engine.runner import SwinRunner, open_checkpoint
+from swin_mm.engine.runner import SwinRunner
 from swin_mm.errors import UserError
 
 _TRAINING_KEYS = ("train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler")
@@ -25,15 +27,16 @@ def score_checkpoint(
     work_dir: Path | None = None,
     show_dir: Path | None = None,
     cfg_options: dict[str, Any] | None = None,
+    split: str = "val",
 ) -> dict[str, float]:
     """Score `checkpoint` on the val split, with the classes and image size it was trained with."""
     path = find_config(config)
     cfg = load_config(path)
     override(cfg, cfg_options or {})
-    _fit_to_checkpoint(cfg, checkpoint, data)
     cfg.update(dict.fromkeys(_TRAINING_KEYS), load_from=str(checkpoint), resume=False)
     # Its own folder, so that the training run's metrics.json stays that run's.
     cfg.work_dir = str(work_dir or default_work_dir(path, cfg) / "test")
+    _fit_to_checkpoint(cfg, checkpoint, data, split)
 
     runner = SwinRunner.from_cfg(cfg)
     runner.register_hook(ProgressHook())
@@ -46,7 +49,7 @@ def score_checkpoint(
     return metrics
 
 
-def _fit_to_checkpoint(cfg: Config, checkpoint: Path, data: Path | None) -> None:
+def _fit_to_checkpoint(cfg: Config, checkpoint: Path, data: Path | None, split: str) -> None:
     contents = open_checkpoint(checkpoint)
     meta = contents["meta"]
     if meta.get("image_size") and "image_size" not in cfg:
@@ -56,7 +59,7 @@ def _fit_to_checkpoint(cfg: Config, checkpoint: Path, data: Path | None) -> None
 
     trained = _trained_classes(meta)
     if root := data or default_data(cfg):
-        fit_test_data(cfg, root, trained)
+        fit_test_data(cfg, root, trained, split)
     elif trained:
         for part in nested_dicts(cfg.test_dataloader):
             if "classes" in part and list(part["classes"]) != trained["classes"]:

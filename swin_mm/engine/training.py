@@ -19,6 +19,7 @@ from swin_mm.engine.config import (
     override,
 )
 from swin_mm.engine.fit_data import default_data, fit_training_data
+from swin_mm.engine.fit_heads import fit_semantic_branch
 from swin_mm.engine.fit_image_size import fit_image_size
 from swin_mm.engine.fit_schedule import fit_schedule
 from swin_mm.engine.progress import ProgressHook
@@ -91,6 +92,7 @@ def _fit(cfg: Config, options: TrainOptions) -> str:
     override(cfg, options.cfg_options)
     if root := options.data or default_data(cfg):
         images = fit_training_data(cfg, root)
+        fit_semantic_branch(cfg, root)
     else:
         init_default_scope(cfg.default_scope)
         images = len(DATASETS.build(cfg.train_dataloader.dataset))
