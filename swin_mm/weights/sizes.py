@@ -15,3 +15,7 @@ SIZES = {
     "base": Size(128, (2, 2, 18, 2), (4, 8, 16, 32)),
     "large": Size(192, (2, 2, 18, 2), (6, 12, 24, 48)),
 }
+
+
+def arch_of(embed_dims: int, depths: tuple[int, ...]) -> str | None:
+    return next((arch for arch, size in SIZES.items() if size[:2] == (embed_dims, depths)), None)
