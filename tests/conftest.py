@@ -8,6 +8,10 @@ import pytest
 import torch
 from PIL import Image
 
+# Triton reads this when it is imported, which OpenMMLab's imports bring about.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 import swin_mm.plugin  # noqa: F401
 from swin_mm.data.scenes import draw_dataset
 

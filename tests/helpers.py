@@ -1,4 +1,7 @@
+import mmdet.models
 import torch
+
+from swin_mm import SwinBackbone
 
 
 def assert_close(found, expected, tolerance=1e-4, name=""):
@@ -46,3 +49,20 @@ def assert_same_results(ours, oracle, *inputs, tolerance=1e-4):
     assert found.keys() == expected.keys()
     for name, value in expected.items():
         assert_close(found[name], value, tolerance, name)
+
+
+def backbone_pair(backend="auto", stock_type=mmdet.models.SwinTransformer, **options):
+    """In training mode, so stochastic depth must also draw the same numbers."""
+    torch.manual_seed(0)
+    ours, stock = SwinBackbone(backend=backend, **options), stock_type(**options)
+    stock.load_state_dict(randomised(ours).state_dict(), strict=True)
+    ours.train()
+    stock.train()
+    return ours, stock
+
+
+def relative_error(model, images, dtype, exact):
+    """Under autocast, summed over the outputs and gradients in `exact`."""
+    model.forward = torch.autocast(images.device.type, dtype)(model.forward)
+    found = outputs_and_gradients(model, images)
+    return sum((found[key] - value).norm() / value.norm() for key, value in exact.items())

@@ -11,27 +11,26 @@ import mmseg
 import mmseg.models
 import pytest
 import torch
-from helpers import assert_close, assert_same_results, outputs_and_gradients, randomised
+from helpers import (
+    assert_close,
+    assert_same_results,
+    outputs_and_gradients,
+    randomised,
+    relative_error,
+)
+from helpers import backbone_pair as pair
 from mmengine.config import Config
+from mmengine.model import ExponentialMovingAverage
 from torch import nn
 
 from swin_mm import SwinBackbone
 from swin_mm.engine.config import nested_dicts
 from swin_mm.errors import UserError
-from swin_mm.ops import bands, tiled_block
+from swin_mm.ops import bands, tiles
 
 SMALL = dict(embed_dims=16, depths=(2, 2, 2, 2), num_heads=(1, 2, 4, 8))
+TWO_STAGES = dict(embed_dims=16, depths=(2, 1), num_heads=(1, 2), out_indices=(0, 1))
 BACKENDS = ["auto", "torch"]
-
-
-def pair(backend="auto", stock_type=mmdet.models.SwinTransformer, **options):
-    """In training mode, so stochastic depth must also draw the same numbers."""
-    torch.manual_seed(0)
-    ours, stock = SwinBackbone(backend=backend, **options), stock_type(**options)
-    stock.load_state_dict(randomised(ours).state_dict(), strict=True)
-    ours.train()
-    stock.train()
-    return ours, stock
 
 
 @torch.no_grad()
@@ -45,8 +44,8 @@ def assert_same_inference(ours, stock, images):
 @pytest.fixture
 def many_tiles(monkeypatch):
     """Small images then take the paths that large ones do."""
-    monkeypatch.setattr(tiled_block, "_TILE_VALUES_PER_THREAD", 1)
-    monkeypatch.setattr(tiled_block, "_FEWEST_TILE_TOKENS", 150)
+    monkeypatch.setattr(tiles, "_VALUES_PER_THREAD", 1)
+    monkeypatch.setattr(tiles, "_FEWEST_TOKENS", 150)
     monkeypatch.setattr(bands, "_BAND_VALUES_PER_THREAD", 1000)
 
 
@@ -176,13 +175,8 @@ def test_bf16_autocast_is_as_accurate_as_mmdets(backend, many_tiles):
     ours, stock = pair(backend, drop_path_rate=0.0, **SMALL)
     images = torch.randn(2, 3, 90, 120)
     exact = outputs_and_gradients(stock, images)
-
-    def error(model):
-        model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
-        found = outputs_and_gradients(model, images)
-        return sum((found[key] - value).norm() / value.norm() for key, value in exact.items())
-
-    assert error(ours) < 1.25 * error(stock)
+    errors = [relative_error(model, images, torch.bfloat16, exact) for model in (ours, stock)]
+    assert errors[0] < 1.25 * errors[1]
 
 
 def test_changed_weights_take_effect_at_once():
@@ -227,10 +221,68 @@ def test_dropout_acts_only_in_training(option):
     assert_same_inference(ours, stock, torch.randn(1, 3, 40, 40))
 
 
-def test_compiles_into_one_graph():
-    ours, stock = pair(embed_dims=16, depths=(2, 1), num_heads=(1, 2), out_indices=(0, 1))
-    ours.compile(backend="eager", fullgraph=True)
-    assert_same_inference(ours, stock, torch.randn(1, 3, 45, 70))
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_compiles_into_one_graph(backend, many_tiles):
+    ours, stock = pair(backend, **TWO_STAGES)
+    ours.compile(backend="aot_eager", fullgraph=True)
+    images = torch.randn(2, 3, 45, 70)
+    assert_same_results(ours, stock, images)
+    assert_same_inference(ours, stock, images)
+
+
+def test_one_compiled_graph_serves_every_padded_size():
+    torch.compiler.reset()
+    ours, stock = pair(**TWO_STAGES)
+    ours.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_same_results(ours, stock, torch.randn(2, 3, 64, 96))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for size in [(128, 32), (224, 160), (96, 128)]:
+            assert_same_results(ours, stock, torch.randn(2, 3, *size))
+
+
+def test_exports_with_ordinary_operators():
+    ours, stock = pair(**TWO_STAGES)
+    images = torch.randn(1, 3, 45, 70)
+    program = torch.export.export(ours.eval(), (images,))
+    assert "swin_mm" not in program.graph_module.code
+    stock.eval()
+    assert_close(program.module()(images)[1], stock(images)[1])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("option", ["shifted_windows", "relative_position_bias", "qk_term"])
+def test_ablations_are_mmdets_model_with_that_part_zeroed(backend, option):
+    _, stock = pair(**TWO_STAGES)
+    ours = SwinBackbone(**TWO_STAGES, backend=backend, **{option: False})
+    for block in (block for stage in stock.stages for block in stage.blocks):
+        if option == "shifted_windows":
+            block.attn.shift_size = 0
+        elif option == "qk_term":
+            block.attn.w_msa.scale = 0
+        else:
+            block.attn.w_msa.relative_position_bias_table.requires_grad_(False).zero_()
+    ours.init_weights()
+    unused = ours.load_state_dict(stock.state_dict(), strict=False).unexpected_keys
+    assert len(unused) == 3 * (option == "relative_position_bias")
+    assert_same_results(ours, stock, torch.randn(2, 3, 45, 70))
+
+
+def test_an_averaged_copy_follows_the_weights():
+    ours, stock = pair(**TWO_STAGES)
+    images = torch.randn(1, 3, 45, 70)
+    averages = [ExponentialMovingAverage(model, momentum=0.3) for model in (ours, stock)]
+    for step in range(3):
+        for model, average in zip((ours, stock), averages, strict=True):
+            average.update_parameters(randomised(model, step))
+        assert_same_inference(*(average.module for average in averages), images)
+
+
+def test_the_index_cache_is_bounded():
+    ours = SwinBackbone(**TWO_STAGES)
+    for width in range(4, 200, 4):
+        ours(torch.zeros(1, 3, 8, width))
+    cache = tiles.split_into_tiles.cache_info()
+    assert cache.misses > 4 * cache.currsize
 
 
 def test_random_initialisation_is_the_authors():

@@ -9,7 +9,7 @@ from torch import nn
 from swin_mm.errors import UserError
 from swin_mm.weights.sizes import SIZES, Size
 
-BACKENDS = ("auto", "torch")
+BACKENDS = ("auto", "torch", "triton")
 _ORIGINAL_NAMES = {
     "embed_dim": "embed_dims",
     "ape": "use_abs_pos_embed",

@@ -19,6 +19,8 @@ class BlockOptions:
     mlp_ratio: float
     qkv_bias: bool
     qk_scale: float | None
+    qk_term: bool
+    relative_position_bias: bool
     drop_rate: float
     attn_drop_rate: float
     act_cfg: dict[str, Any]
@@ -34,8 +36,11 @@ class WindowAttention(nn.Module):
         super().__init__()
         window = options.window_size
         self.heads = heads
-        self.scale = options.qk_scale or (channels // heads) ** -0.5
-        self.relative_position_bias_table = nn.Parameter(torch.zeros((2 * window - 1) ** 2, heads))
+        self.scale = (options.qk_scale or (channels // heads) ** -0.5) * options.qk_term
+        self.relative_position_bias_table = None
+        if options.relative_position_bias:
+            table = torch.zeros((2 * window - 1) ** 2, heads)
+            self.relative_position_bias_table = nn.Parameter(table)
         self.register_buffer("relative_position_index", windows.relative_position_index(window))
         self.qkv = nn.Linear(channels, 3 * channels, bias=options.qkv_bias)
         self.attn_drop = nn.Dropout(options.attn_drop_rate)
@@ -45,6 +50,8 @@ class WindowAttention(nn.Module):
     def position_bias(self) -> Tensor:
         """[heads, window², window²]"""
         index = self.relative_position_index
+        if self.relative_position_bias_table is None:
+            return self.qkv.weight.new_zeros(self.heads, *index.shape)
         table = self.relative_position_bias_table.T
         return table.index_select(1, index.flatten()).unflatten(1, index.shape)
 

@@ -16,12 +16,19 @@ from torch.utils.checkpoint import checkpoint
 from swin_mm.backbone import arguments
 from swin_mm.backbone.block import BlockOptions, SwinBlock, WindowAttention
 from swin_mm.backbone.patches import PatchEmbedding, PatchMerging, to_feature_map
-from swin_mm.backbone.tuned import TunedBlock, TunedEmbedding, TunedMerging, to_feature_map_tuned
+from swin_mm.backbone.tuned import (
+    TritonBlock,
+    TunedBlock,
+    TunedEmbedding,
+    TunedMerging,
+    to_feature_map_tuned,
+)
 from swin_mm.errors import UserError
 from swin_mm.weights.loading import load_pretrained
 
 _LAYERS = {
     "auto": (TunedEmbedding, TunedBlock, TunedMerging, to_feature_map_tuned),
+    "triton": (TunedEmbedding, TritonBlock, TunedMerging, to_feature_map_tuned),
     "torch": (PatchEmbedding, SwinBlock, PatchMerging, to_feature_map),
 }
 
@@ -53,7 +60,9 @@ class SwinBackbone(BaseModule):
 
     The arguments, `state_dict`, values and gradients are those of mmdet's `SwinTransformer`.
     In addition, `arch` ('tiny', 'small', 'base' or 'large') gives the defaults of `embed_dims`,
-    `depths` and `num_heads`, and `backend` is 'auto' (the fastest path) or 'torch' (the plain one).
+    `depths` and `num_heads`, and `backend` is 'auto' (the fastest proven path), 'torch' (the plain
+    one) or 'triton' (fused GPU kernels). Turning off `shifted_windows`, `relative_position_bias` or
+    `qk_term` gives the paper's ablations.
     `convert_weights` has no effect, since a file's layout is recognised from its contents.
     """
 
@@ -86,6 +95,9 @@ class SwinBackbone(BaseModule):
         *,
         arch: str | None = None,
         backend: str = "auto",
+        shifted_windows: bool = True,
+        relative_position_bias: bool = True,
+        qk_term: bool = True,
         **unknown: Any,
     ) -> None:
         norm_cfg = dict(norm_cfg or {"type": "LN"})
@@ -121,6 +133,8 @@ class SwinBackbone(BaseModule):
             mlp_ratio=mlp_ratio,
             qkv_bias=qkv_bias,
             qk_scale=qk_scale,
+            qk_term=qk_term,
+            relative_position_bias=relative_position_bias,
             drop_rate=drop_rate,
             attn_drop_rate=attn_drop_rate,
             act_cfg=dict(act_cfg or {"type": "GELU"}),
@@ -129,8 +143,9 @@ class SwinBackbone(BaseModule):
         rates = iter(torch.linspace(0, drop_path_rate, sum(size.depths), device="cpu").tolist())
         stages = []
         for index, channels in enumerate(self.num_features):
+            heads = size.num_heads[index]
             blocks: list[nn.Module] = [
-                block_type(channels, size.num_heads[index], depth % 2 == 1, rate, options)
+                block_type(channels, heads, shifted_windows and depth % 2 == 1, rate, options)
                 for depth, rate in enumerate(islice(rates, size.depths[index]))
             ]
             is_last = index == len(size.depths) - 1
@@ -199,7 +214,7 @@ def _initialise(module: nn.Module) -> None:
         nn.init.trunc_normal_(module.weight, std=0.02)
         if module.bias is not None:
             nn.init.zeros_(module.bias)
-    elif isinstance(module, WindowAttention):
+    elif isinstance(module, WindowAttention) and module.relative_position_bias_table is not None:
         nn.init.trunc_normal_(module.relative_position_bias_table, std=0.02)
     elif isinstance(module, nn.LayerNorm):
         module.reset_parameters()

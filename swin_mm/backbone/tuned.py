@@ -1,4 +1,4 @@
-"""The same layers on the tuned CPU path. Each falls back to its plain parent where it must."""
+"""The same layers on the fast paths. Each falls back to its plain parent where it must."""
 
 from typing import Any
 
@@ -8,25 +8,37 @@ from torch import Tensor, nn
 
 from swin_mm.backbone.block import FeedForward, ShiftedWindowAttention, SwinBlock, WindowAttention
 from swin_mm.backbone.patches import PatchEmbedding, PatchMerging, to_feature_map
+from swin_mm.errors import UserError
 from swin_mm.ops.bands import in_bands
-from swin_mm.ops.linear import differentiable_linear
-from swin_mm.ops.tiled_block import BlockSettings, BlockWeights, tiled_block
+from swin_mm.ops.block_pass import BlockSettings, BlockWeights
+from swin_mm.ops.fused_block import fused_block
+from swin_mm.ops.linear import compute_dtype, differentiable_linear
+from swin_mm.ops.tiles import tokens_per_tile
 from swin_mm.ops.windows import pad_to_multiple
 
 _KNOWN_LAYERS = (ShiftedWindowAttention, WindowAttention, FeedForward, nn.Sequential, nn.Conv2d)
 
 
-def _tuned_path_applies(x: Tensor, *layers: nn.Module) -> bool:
-    # Compilers, tracers and FLOP counters need to see ordinary operators.
+def _can_be_fused(x: Tensor, *layers: nn.Module) -> bool:
+    if torch.compiler.is_compiling():
+        is_inspected = torch.compiler.is_exporting()
+    else:
+        is_inspected = (
+            torch.jit.is_tracing()
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._len_torch_dispatch_stack() > 0
+        )
+    # Exporters, tracers and FLOP counters need to see ordinary operators.
     return (
-        not torch.compiler.is_compiling()
-        and not torch.jit.is_tracing()
-        and x.is_cpu
+        not is_inspected
+        and (x.is_cpu or x.is_cuda)
         and x.numel() > 0
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._len_torch_dispatch_stack()
-        and all(map(_can_be_bypassed, layers))
+        and all(_can_be_bypassed(layer) for layer in layers)
     )
+
+
+def _runs_in_bands(x: Tensor, *layers: nn.Module) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling() and _can_be_fused(x, *layers)
 
 
 def _can_be_bypassed(layer: nn.Module) -> bool:
@@ -49,30 +61,58 @@ def _can_be_bypassed(layer: nn.Module) -> bool:
 
 class TunedBlock(SwinBlock):
     def forward(self, x: Tensor) -> Tensor:
-        if not _tuned_path_applies(x, self.norm1, self.attn, self.norm2, self.ffn):
+        if not _can_be_fused(x, self.norm1, self.attn, self.norm2, self.ffn):
             return super().forward(x)
 
         attention = self.attn.w_msa
         fc1, fc2 = self.ffn.get_submodule("layers.0.0"), self.ffn.layers[1]
+        qkv_bias = attention.qkv.bias
+        if qkv_bias is None:
+            qkv_bias = attention.qkv.weight.new_zeros(attention.qkv.out_features)
         weights: list[Any] = [
-            *(self.norm1.weight, self.norm1.bias, attention.qkv.weight, attention.qkv.bias),
-            *(attention.position_bias().mT, attention.proj.weight, attention.proj.bias),
+            *(self.norm1.weight, self.norm1.bias, attention.qkv.weight, qkv_bias),
+            *(attention.position_bias(), attention.proj.weight, attention.proj.bias),
             *(self.norm2.weight, self.norm2.bias, fc1.weight, fc1.bias, fc2.weight, fc2.bias),
         ]
         branch_scales = None
         if self.drop_path.training and self.drop_path.drop_prob:
             # The same two draws as the plain block makes, so that a seed gives the same run.
-            branch_scales = torch.stack([self.drop_path(x.new_ones(len(x))) for _ in range(2)])
+            branch_scales = torch.stack([self.drop_path(x.new_ones(x.shape[0])) for _ in range(2)])
         settings = BlockSettings(
-            self.attn.window, self.attn.shift, attention.scale, self.norm1.eps, branch_scales
+            *(self.attn.window, self.attn.shift, attention.scale, self.norm1.eps),
+            *(compute_dtype(x), self._tile_tokens(x)),
         )
-        return tiled_block(x, BlockWeights(*weights), settings)
+        return fused_block(x, branch_scales, BlockWeights(*weights), settings)
+
+    def _tile_tokens(self, x: Tensor) -> int | None:
+        return tokens_per_tile(x)
+
+
+@torch.compiler.assume_constant_result
+def _triton_interprets() -> bool:
+    from triton import knobs  # torch comes with Triton only on Linux
+
+    return knobs.runtime.interpret
+
+
+class TritonBlock(TunedBlock):
+    def _tile_tokens(self, x: Tensor) -> None:
+        interpreted = _triton_interprets()
+        if not (x.is_cuda or interpreted):
+            raise UserError(
+                "SwinBackbone: backend='triton' needs CUDA tensors. On the CPU write "
+                "backend='auto', or set TRITON_INTERPRET=1 to debug the kernels."
+            )
+        dtype = compute_dtype(x)
+        if dtype == torch.float64 or (interpreted and dtype == torch.bfloat16):
+            where = "Triton's interpreter" if interpreted else "backend='triton'"
+            raise UserError(f"SwinBackbone: {where} cannot compute in {dtype}")
 
 
 class TunedEmbedding(PatchEmbedding):
     def forward(self, images: Tensor) -> Tensor:
         plain = super().forward
-        if not _tuned_path_applies(images, *self.children()):
+        if not _runs_in_bands(images, *self.children()):
             return plain(images)
 
         def embed(band: Tensor) -> Tensor:
@@ -84,7 +124,7 @@ class TunedEmbedding(PatchEmbedding):
 
 class TunedMerging(PatchMerging):
     def forward(self, x: Tensor) -> Tensor:
-        if self.stride != 2 or not _tuned_path_applies(x, *self.children()):
+        if self.stride != 2 or not _runs_in_bands(x, *self.children()):
             return super().forward(x)
 
         def merge(band: Tensor) -> Tensor:
@@ -97,6 +137,6 @@ class TunedMerging(PatchMerging):
 
 
 def to_feature_map_tuned(x: Tensor, norm: nn.Module) -> Tensor:
-    if not _tuned_path_applies(x, norm):
+    if not _runs_in_bands(x, norm):
         return to_feature_map(x, norm)
     return in_bands(lambda band: norm(band).permute(0, 3, 1, 2), x, 1, row_dims=(1, 2))

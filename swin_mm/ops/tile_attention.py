@@ -8,23 +8,44 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from swin_mm.ops.tiles import Tile
-from swin_mm.ops.windows import shift_mask
+from swin_mm.ops.tiles import Tile, split_into_tiles
+from swin_mm.ops.windows import WindowGrid, shift_mask
 
 
-class TileAttention(NamedTuple):
+def tile_sections(
+    grid: WindowGrid, scale: float, position_bias: Tensor, qkv_bias: Tensor, tile_tokens: int
+) -> list["TileSection"]:
+    by_key = position_bias.mT.contiguous().to(qkv_bias.dtype)
+    tiles = split_into_tiles(grid, tile_tokens, qkv_bias.device)
+    return [TileSection(tile, by_key, qkv_bias, scale) for tile in tiles]
+
+
+class TileSection(NamedTuple):
+    """The `Section` of one tile."""
+
     tile: Tile
     position_bias: Tensor  # [heads, key, query]
-    qkv_bias: Tensor | None  # what a padded token's query, key and value are
+    qkv_bias: Tensor  # what a padded token's query, key and value are
     scale: float
 
-    def forward(self, qkv: Tensor) -> Tensor:
-        """[tokens, 3C] → [tokens, C]"""
-        q, k, v = self._to_heads(qkv, 3, self.qkv_bias)
-        return self._to_tokens(self._from_heads((self._probabilities(q, k).mT @ v)[None]))
+    @property
+    def token_count(self) -> int:
+        return len(self.tile.tokens)
 
-    def backward(self, qkv: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of `qkv`, of `position_bias` and of the qkv bias, padding's included."""
+    def take(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self.tile.tokens)
+
+    def place(self, values: Tensor, rows: Tensor) -> Tensor:
+        return rows.index_copy_(0, self.tile.tokens, values)
+
+    def attend(self, qkv: Tensor) -> tuple[Tensor, Tensor]:
+        q, k, v = self._to_heads(qkv, 3, self.qkv_bias)
+        attended = self._to_tokens(self._from_heads((self._probabilities(q, k).mT @ v)[None]))
+        return attended, qkv.new_empty(len(qkv), 0, dtype=torch.float32)
+
+    def attend_backward(
+        self, qkv: Tensor, attended: Tensor, memo: Tensor, grad: Tensor
+    ) -> tuple[Tensor, Tensor]:
         q, k, v = self._to_heads(qkv, 3, self.qkv_bias)
         (grad,) = self._to_heads(grad, 1, None)
         probabilities = self._probabilities(q, k)
@@ -35,8 +56,7 @@ class TileAttention(NamedTuple):
         torch.matmul(grad_logits, q, out=grad_heads[1])
         torch.matmul(probabilities, grad, out=grad_heads[2])
         grad_heads[:2] *= self.scale
-        grad_slots = self._from_heads(grad_heads)
-        return self._to_tokens(grad_slots), grad_logits.sum(0), grad_slots.sum(0)
+        return self._to_tokens(self._from_heads(grad_heads)), grad_logits.sum(0).mT
 
     def _probabilities(self, q: Tensor, k: Tensor) -> Tensor:
         logits = k @ q.mT

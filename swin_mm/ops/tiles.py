@@ -11,10 +11,25 @@ from torch import Tensor
 
 from swin_mm.ops import windows
 
+# On the CPU: values of the residual stream in a tile, per thread; and the fewest tokens worth a
+# pass over the weights. Elsewhere launches cost more than cache misses, so tiles only bound memory.
+_VALUES_PER_THREAD = 100_000
+_FEWEST_TOKENS = 1024
+_VALUES_ON_A_GPU = 1 << 25
+
+
+def tokens_per_tile(x: Tensor) -> int:
+    return max(_values_per_tile(x.is_cpu) // x.shape[-1], _FEWEST_TOKENS)
+
+
+@torch.compiler.assume_constant_result  # the number of threads cannot be traced
+def _values_per_tile(on_cpu: bool) -> int:
+    return _VALUES_PER_THREAD * torch.get_num_threads() if on_cpu else _VALUES_ON_A_GPU
+
 
 class Tile(NamedTuple):
-    tokens: Tensor  # rows of the flattened [B·H·W, C] grid; padding is left out
     windows: int
+    tokens: Tensor  # rows of the flattened [B·H·W, C] grid; padding is left out
     slots: Tensor | None  # each token's place among windows·window², or None with no padding
     regions: Tensor | None  # the `shift_regions` of the last windows: those that need a mask
 
@@ -23,8 +38,10 @@ class Tile(NamedTuple):
 @functools.lru_cache(maxsize=32)
 @torch.inference_mode(False)  # a later training step may use the same tiles
 def split_into_tiles(
-    batch: int, height: int, width: int, window: int, shift: int, windows_per_tile: int
+    grid: windows.WindowGrid, tile_tokens: int, device: torch.device
 ) -> tuple[Tile, ...]:
+    batch, height, width, window, shift = grid
+    windows_per_tile = max(tile_tokens // window**2, 1)
     cpu = torch.device("cpu")
     numbers = torch.arange(1, batch * height * width + 1, device=cpu).view(batch, height, width, 1)
     tokens = windows.to_windows(numbers, window, shift).reshape(-1, window * window) - 1
@@ -44,5 +61,6 @@ def split_into_tiles(
         slots = (rows >= 0).nonzero().flatten() if is_padded[run].any() else None
         masked = run[needs_mask[run]]
         real_rows = rows if slots is None else rows[slots]
-        tiles.append(Tile(real_rows, len(run), slots, regions[masked] if len(masked) else None))
+        indices = (real_rows, slots, regions[masked] if len(masked) else None)
+        tiles.append(Tile(len(run), *(None if i is None else i.to(device) for i in indices)))
     return tuple(tiles)

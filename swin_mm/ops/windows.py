@@ -1,11 +1,21 @@
 """The geometry of shifted windows over a token grid [B, H, W, C]."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 # The authors' value. It is not -inf: a large enough logit still leaks across the seam.
 MASKED_LOGIT = -100.0
+
+
+class WindowGrid(NamedTuple):
+    batch: int
+    height: int
+    width: int
+    window: int
+    shift: int
 
 
 def round_up(size: int, multiple: int) -> int:

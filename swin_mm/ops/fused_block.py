@@ -1,0 +1,137 @@
+"""A `BlockPass` as one differentiable operation."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from swin_mm.ops.block_pass import SAVED_PER_SECTION, BlockPass, BlockSettings, BlockWeights
+
+
+def fused_block(
+    x: Tensor, branch_scales: Tensor | None, weights: BlockWeights, settings: BlockSettings
+) -> Tensor:
+    """`SwinBlock.forward` on tokens [B, H, W, C]."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *weights)):
+        return _FusedBlock.apply(settings, branch_scales, x, *weights)
+    return _forward(x, branch_scales, weights, settings, save=False)[0]
+
+
+class _FusedBlock(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, settings: BlockSettings, branch_scales: Tensor | None, x: Tensor, *weights: Tensor
+    ) -> Tensor:
+        output, *saved = _forward(x, branch_scales, weights, settings, save=True)
+        ctx.settings = settings
+        ctx.save_for_backward(x, branch_scales, *weights, *saved)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, branch_scales, *rest = ctx.saved_tensors
+        count = len(BlockWeights._fields)
+        weights, saved = rest[:count], rest[count:]
+        if torch.compiler.is_compiling():
+            return None, None, *_backward_op(grad, saved, x, branch_scales, weights, *ctx.settings)
+        with _block_pass(x, branch_scales, weights, ctx.settings) as block:
+            return None, None, *block.backward(saved, grad)
+
+
+def _forward(
+    x: Tensor,
+    branch_scales: Tensor | None,
+    weights: Sequence[Tensor],
+    settings: BlockSettings,
+    save: bool,
+) -> list[Tensor]:
+    if torch.compiler.is_compiling():
+        return _forward_op(save, x, branch_scales, list(weights), *settings)
+    with _block_pass(x, branch_scales, weights, settings) as block:
+        return block.forward(save)
+
+
+@contextmanager
+def _block_pass(
+    x: Tensor, branch_scales: Tensor | None, weights: Sequence[Tensor], settings: Sequence[Any]
+) -> Iterator[BlockPass]:
+    # Triton launches on the current device, wherever its tensors are.
+    with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
+        yield BlockPass(x, branch_scales, BlockWeights(*weights), BlockSettings(*settings))
+
+
+# To torch.compile, each pass is one opaque operator: its graph is then the same for every image
+# size, and the block keeps its speed. An operator has a fixed number of results, so the sections'
+# saved matrices are joined. Eager calls skip that, and the dispatcher's time.
+_PASS_SCHEMA = (
+    "Tensor x, Tensor? branch_scales, Tensor[] weights, int window, int shift, float scale, "
+    "float norm_eps, ScalarType dtype, int? tile_tokens"
+)
+
+
+@torch.library.custom_op(
+    "swin_mm::block", mutates_args=(), schema=f"(bool save, {_PASS_SCHEMA}) -> Tensor[]"
+)
+def _forward_op(
+    save: bool, x: Tensor, branch_scales: Tensor | None, weights: list[Tensor], *settings: Any
+) -> list[Tensor]:
+    with _block_pass(x, branch_scales, weights, settings) as block:
+        output, *saved = block.forward(save)
+    if len(saved) > SAVED_PER_SECTION:
+        saved = [torch.cat(saved[part::SAVED_PER_SECTION]) for part in range(SAVED_PER_SECTION)]
+    return [output, *saved]
+
+
+@_forward_op.register_fake
+def _(
+    save: bool, x: Tensor, branch_scales: Tensor | None, weights: list[Tensor], *values: Any
+) -> list[Tensor]:
+    settings = BlockSettings(*values)
+    tokens, channels = x.shape[0] * x.shape[1] * x.shape[2], x.shape[3]
+    memo_width = 0 if settings.tile_tokens else len(BlockWeights(*weights).position_bias)
+    saved = [
+        x.new_empty(tokens, 3 * channels, dtype=settings.dtype),
+        x.new_empty(tokens, channels, dtype=settings.dtype),
+        x.new_empty(tokens, memo_width, dtype=torch.float32),
+        x.new_empty(tokens, channels),
+    ]
+    return [x.new_empty(x.shape), *(saved if save else [])]
+
+
+@torch.library.custom_op(
+    "swin_mm::block_backward",
+    mutates_args=(),
+    schema=f"(Tensor grad, Tensor[] saved, {_PASS_SCHEMA}) -> Tensor[]",
+)
+def _backward_op(
+    grad: Tensor,
+    saved: list[Tensor],
+    x: Tensor,
+    branch_scales: Tensor | None,
+    weights: list[Tensor],
+    *settings: Any,
+) -> list[Tensor]:
+    with _block_pass(x, branch_scales, weights, settings) as block:
+        counts = [section.token_count for section in block.sections]
+        by_section = zip(*(matrix.split(counts) for matrix in saved), strict=True)
+        grad_x, *grads = block.backward([*chain(*by_section)], grad)
+    # Copies, since an operator's results may not share memory.
+    pairs = zip(weights, grads, strict=True)
+    return [grad_x, *(weight.new_empty(weight.shape).copy_(found) for weight, found in pairs)]
+
+
+@_backward_op.register_fake
+def _(
+    grad: Tensor,
+    saved: list[Tensor],
+    x: Tensor,
+    branch_scales: Tensor | None,
+    weights: list[Tensor],
+    *settings: Any,
+) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in (x, *weights)]

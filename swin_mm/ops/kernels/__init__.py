@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers. Image sizes are run-time arguments, so none recompiles."""
