@@ -1,116 +1,140 @@
-"""Time SwinBackbone against mmdet's SwinTransformer, side by side on the CPU.
+"""Time SwinBackbone against mmdet, torchvision, timm and transformers, and print a table.
 
-Both get the same random weights and input, and must agree before they are timed. They take turns,
-so that a busy machine slows both alike. Nothing is compiled.
+Each peer must agree with ours, given its weights, before it is timed. Training is forward and
+backward, and bf16 is autocast. Times are medians, or means for a stream, in milliseconds.
 """
 
 import argparse
-import platform
 import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
+from itertools import groupby, islice
 from pathlib import Path
 
+import peers
 import torch
-from mmdet.models import SwinTransformer
-from torch import Tensor, nn
+from cases import SUITES, Case
+from jobs import model_job, products_job, saved_megabytes, without_onednn
+from matplotlib.figure import Figure
+from timing import hardware, take_turns
+from torch import nn
 
-from swin_mm import SwinBackbone
-from swin_mm.ops.linear import linear
-from swin_mm.weights.sizes import SIZES
+OURS, COMPILED, FLOOR, ON_MKL = "swin_mm", "mmdet compiled", "products alone", "swin_mm on MKL"
+PEERS = (*peers.NAMES, COMPILED)
 
-type Job = Callable[[], object]
+type Times = dict[str, float]
 
 
-def processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    if not cpuinfo.exists():
-        return platform.processor()
-    lines = (line.partition(":") for line in cpuinfo.read_text().splitlines())
-    facts = {key.strip(): value.strip() for key, _, value in lines}
-    return (
-        f"{facts.get('model name')} (family {facts.get('cpu family')}, model {facts.get('model')})"
+def checked_models(cases: Sequence[Case], options: argparse.Namespace) -> dict[str, nn.Module]:
+    """For cases that share an architecture and a window."""
+    models: dict[str, nn.Module] = {}
+    for name in options.peers:
+        peer = models[name] = peers.Peer(name, cases[0].arch, cases[0].window).to(options.device)
+        models[OURS] = peer.as_ours(options.backend)
+        for case in {case.size: case for case in cases}.values():
+            images = next(case.images(options.device))[:1]
+            peers.check_agreement(models[OURS], peer, peer.comparable(images))
+    return models
+
+
+def measure(case: Case, models: dict[str, nn.Module], options: argparse.Namespace) -> Times:
+    jobs = {name: model_job(model, case) for name, model in models.items()}
+    is_headline = case in map(Case.parse, SUITES["headline"])
+    # On a stream, the compiler would start again for almost every image.
+    if is_headline and case.size and case.precision in options.compile:
+        torch.compiler.reset()
+        jobs[COMPILED] = model_job(torch.compile(models["mmdet"], dynamic=False), case)
+    if is_headline and options.device == "cpu":
+        jobs[FLOOR] = products_job(models[OURS], case)
+        if case.precision == "fp32":
+            jobs[ON_MKL] = without_onednn(jobs[OURS])
+
+    images = case.images(options.device)
+    take_turns(jobs, islice(images, 1))  # warm-up
+    rounds = options.rounds * (1 if case.size else 2)
+    average = statistics.median if case.size else statistics.fmean
+    seconds = take_turns(jobs, islice(images, rounds))
+    return {name: 1000 * average(values) for name, values in seconds.items()}
+
+
+def speed_up(times: Times) -> float:
+    return min(times[name] for name in PEERS if name in times) / times[OURS]
+
+
+def plot(results: dict[Case, Times], title: str, path: Path) -> None:
+    figure = Figure((8, 1.4 + 0.27 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    rows = [str(case) for case in results]
+    bars = axes.barh(rows, [speed_up(times) for times in results.values()], color="#c6dbef")
+    axes.bar_label(bars, fmt="%.1f×", label_type="center")
+    for name, marker in zip(PEERS, "os^Dx", strict=True):
+        ratios = [times.get(name, float("nan")) / times[OURS] for times in results.values()]
+        axes.plot(ratios, rows, marker, markersize=4, label=name)
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set(xlabel="Peer's time ÷ swin_mm's (bar: the fastest peer)", ymargin=0.01)
+    axes.invert_yaxis()
+    figure.suptitle(title, fontsize=10)
+    figure.legend(loc="outside lower center", ncols=len(PEERS), frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "cases",
+        nargs="*",
+        default=["headline", "sweep"],
+        help=f"suites ({', '.join(SUITES)}), or cases such as tiny:7:2x512x512:bf16:train",
     )
-
-
-def build_models(arch: str, window: int) -> tuple[nn.Module, nn.Module]:
-    ours = SwinBackbone(arch=arch, window_size=window)
-    ours.init_weights()
-    for parameter in ours.parameters():  # zero biases would hide a wrong result
-        parameter.data += 0.02 * torch.randn_like(parameter)
-    stock = SwinTransformer(**SIZES[arch]._asdict(), window_size=window)
-    stock.load_state_dict(ours.state_dict())
-    stock.eval()
-    return ours.eval(), stock
-
-
-@torch.no_grad()
-def check_agreement(ours: nn.Module, stock: nn.Module, images: Tensor) -> None:
-    for found, expected in zip(ours(images), stock(images), strict=True):
-        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
-
-
-def model_job(model: nn.Module, images: Tensor, backward: bool) -> Job:
-    def run() -> None:
-        with torch.set_grad_enabled(backward):
-            maps = model(images)
-        if backward:
-            torch.autograd.backward(maps, [feature.detach() for feature in maps])
-            model.zero_grad()
-
-    return run
-
-
-@torch.no_grad()
-def linear_layers_job(model: SwinBackbone, images: Tensor) -> Job:
-    """The model's matrix products alone, on inputs that stay in cache: a floor for its time."""
-    tokens = [feature[:, 0].numel() for feature in model(images)]
-    products = []
-    for index, stage in enumerate(model.stages):
-        for name, layer in stage.named_modules():
-            if isinstance(layer, nn.Linear):
-                rows = tokens[index + name.startswith("downsample")]
-                repeats = -(-rows // 2048)
-                x = torch.randn(rows // repeats, layer.in_features)
-                products += [(x, layer.weight.detach())] * repeats
-    return lambda: [linear(x, weight).shape for x, weight in products]
-
-
-def median_seconds(jobs: dict[str, Job], rounds: int) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(rounds):
-        for name, job in jobs.items():
-            start = time.perf_counter()
-            job()
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(values) for name, values in times.items()}
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--backend", choices=("auto", "torch", "triton"), default="auto")
+    add("--peers", nargs="+", choices=peers.NAMES, default=peers.NAMES)
+    add(
+        "--compile",
+        nargs="*",
+        choices=("fp32", "bf16"),
+        default=("fp32", "bf16"),
+        help="the precisions in which mmdet is also compiled, which takes minutes",
+    )
+    add("--rounds", type=int, default=5, help="twice as many for a stream")
+    add("--plot", type=Path, metavar="FILE")
+    options = parser.parse_args()
+    if "mmdet" not in options.peers:
+        parser.error("--peers must include mmdet")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--arch", choices=SIZES, default="tiny")
-    parser.add_argument("--window", type=int, default=7)
-    parser.add_argument("--shapes", nargs="+", default=["1x800x1333"], metavar="BxHxW")
-    parser.add_argument("--backward", action="store_true", help="time forward and backward")
-    parser.add_argument("--rounds", type=int, default=9)
-    arguments = parser.parse_args()
-
+    options = parse_options()
     torch.manual_seed(0)
-    ours, stock = build_models(arguments.arch, arguments.window)
-    print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}, fp32")
-    for shape in arguments.shapes:
-        batch, height, width = map(int, shape.split("x"))
-        images = torch.randn(batch, 3, height, width)
-        check_agreement(ours, stock, images)
-        jobs = {
-            "mmdet": model_job(stock, images, arguments.backward),
-            "swin_mm": model_job(ours, images, arguments.backward),
-        }
-        if not arguments.backward:
-            jobs["linear layers alone"] = linear_layers_job(ours, images)
-        seconds = median_seconds(jobs, arguments.rounds)
-        times = ", ".join(f"{name} {1000 * value:.0f} ms" for name, value in seconds.items())
-        print(f"{shape}: {times}; speed-up {seconds['mmdet'] / seconds['swin_mm']:.2f}×")
+    torch.backends.cudnn.allow_tf32 = False
+    cases = [Case.parse(text) for name in options.cases for text in SUITES.get(name, [name])]
+    columns = (OURS, *PEERS, *((FLOOR, ON_MKL) if options.device == "cpu" else ()))
+    print(f"{hardware(options.device)}\n")
+    print("| Case | Over the fastest | Over mmdet |", " | ".join(columns), "|")
+    print("|---" * (len(columns) + 3) + "|")
+
+    results, memory = {}, []
+    for _, group in groupby(cases, lambda case: (case.arch, case.window)):
+        alike = list(group)
+        models = checked_models(alike, options)
+        for case in alike:
+            try:
+                times = results[case] = measure(case, models, options)
+            except torch.OutOfMemoryError:
+                print(f"| {case} | does not fit |")
+                continue
+            digits = 0 if options.device == "cpu" else 1
+            cells = [f"{speed_up(times):.2f}×", f"{times['mmdet'] / times[OURS]:.2f}×"]
+            cells += [f"{times[name]:.{digits}f}" if name in times else "" for name in columns]
+            print(f"| {case} |", " | ".join(cells), "|", flush=True)
+            if case.trains and case.size == (800, 1333) and case.batch == 1:
+                images = next(case.images(options.device))
+                ours, stock = (saved_megabytes(models[n], case, images) for n in (OURS, "mmdet"))
+                memory.append(f"{case}: {ours:.0f} MB saved for backward; mmdet {stock:.0f} MB")
+    print("", *memory, sep="\n")
+    if options.plot:
+        plot(results, hardware(options.device), options.plot)
 
 
 if __name__ == "__main__":
