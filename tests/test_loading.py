@@ -133,7 +133,7 @@ def test_a_new_run_adapts_what_scoring_refuses(options, note, cause):
 
 def test_another_models_heads_are_named():
     weights, model = build(MASK_RCNN).state_dict(), build(UPERNET)
-    report = load(torch.nn.DataParallel(model), weights, is_new_run=True)
+    report = load(model, weights, is_new_run=True)
     assert report.endswith("not used: neck, rpn_head, roi_head; new: decode_head, auxiliary_head")
     with pytest.raises(UserError, match="it has no decode_head, auxiliary_head"):
         load(model, weights, is_new_run=False)

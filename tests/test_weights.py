@@ -256,10 +256,7 @@ def test_the_report_names_what_was_adapted_or_left_out(microsoft):
 
 
 def test_bias_tables_are_left_out_of_a_backbone_without_them(classifier):
-    ours = SwinBackbone(**SMALL)
-    for module in ours.modules():
-        if hasattr(module, "relative_position_bias_table"):
-            del module.relative_position_bias_table
+    ours = SwinBackbone(**SMALL, relative_position_bias=False)
     assert "its bias tables are not used" in load_pretrained(ours, "timm.safetensors")
     assert torch.equal(ours.norm3.weight, classifier.norm.weight)
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mmengine.model import is_model_wrapper
 from torch import Tensor, nn
 
 from swin_mm.engine.checkpoints import FORMAT_VERSION
@@ -82,7 +81,6 @@ def load_model(
     A new run adapts the backbone, and keeps those layers of the heads that fit. `classes` are the
     ones that it will be trained on.
     """
-    model = model.get_submodule("module") if is_model_wrapper(model) else model
     if not is_new_run and not weights.has_heads():
         raise UserError(
             f"{source} holds only a backbone or an image classifier, with no trained heads. Start "
