@@ -9,8 +9,9 @@ import swin_mm.plugin  # noqa: F401
 from swin_mm.data.palette import make_palette
 from swin_mm.engine.config import default_work_dir, find_config, load_config, nested_dicts, override
 from swin_mm.engine.fit_data import default_data, fit_test_data
-from swin_mm.engine.fit_heads import remove_mask_head
+from swin_mm.engine.fit_heads import remove_mask_head, remove_semantic_branch
 from swin_mm.engine.fit_image_size import fit_image_size
+from swin_mm.engine.fit_tta import fit_tta
 from swin_mm.engine.loading import open_checkpoint
 from swin_mm.engine.pictures import PictureHook
 from swin_mm.engine.progress import ProgressHook
@@ -28,20 +29,23 @@ def score_checkpoint(
     show_dir: Path | None = None,
     cfg_options: dict[str, Any] | None = None,
     split: str = "val",
+    tta: bool = False,
 ) -> dict[str, float]:
     """Score `checkpoint` on the val split, with the classes and image size it was trained with."""
     path = find_config(config)
     cfg = load_config(path)
-    override(cfg, cfg_options or {})
+    _fit_to_checkpoint(cfg, checkpoint, data, split, cfg_options or {})
     cfg.update(dict.fromkeys(_TRAINING_KEYS), load_from=str(checkpoint), resume=False)
     # Its own folder, so that the training run's metrics.json stays that run's.
     cfg.work_dir = str(work_dir or default_work_dir(path, cfg) / "test")
-    _fit_to_checkpoint(cfg, checkpoint, data, split)
+    hooks = [ProgressHook()]
+    if tta:
+        hooks.append(fit_tta(cfg))
+    if show_dir:
+        hooks.append(PictureHook(show_dir))
 
     runner = SwinRunner.from_cfg(cfg)
-    runner.register_hook(ProgressHook())
-    if show_dir:
-        runner.register_hook(PictureHook(show_dir))
+    runner.register_custom_hooks(hooks)
     metrics = runner.test()
     runner.logger.info(f"All the scores are in {Path(cfg.work_dir, 'metrics.json')}")
     if show_dir:
@@ -49,13 +53,20 @@ def score_checkpoint(
     return metrics
 
 
-def _fit_to_checkpoint(cfg: Config, checkpoint: Path, data: Path | None, split: str) -> None:
+def _fit_to_checkpoint(
+    cfg: Config, checkpoint: Path, data: Path | None, split: str, options: dict[str, Any]
+) -> None:
     contents = open_checkpoint(checkpoint)
     meta = contents["meta"]
     if meta.get("image_size") and "image_size" not in cfg:
         fit_image_size(cfg, int(meta["image_size"]))
-    if not any("mask_head" in key for key in contents["state_dict"]):
-        remove_mask_head(cfg)
+    override(cfg, options)  # after that, so that the sizes a user gives are in pixels
+    for head, remove in (
+        ("mask_head", remove_mask_head),
+        ("semantic_head", remove_semantic_branch),
+    ):
+        if not any(head in key for key in contents["state_dict"]):
+            remove(cfg)
 
     trained = _trained_classes(meta)
     if root := data or default_data(cfg):

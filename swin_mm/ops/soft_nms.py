@@ -1,32 +1,44 @@
 """Soft-NMS (Bodla et al., 2017): overlapping boxes lose score instead of being dropped."""
 
+import math
+
 import torch
 from torch import Tensor
-from torchvision.ops import box_iou
 
 
 def soft_nms(
-    boxes: Tensor, scores: Tensor, method: str, iou_threshold: float, sigma: float, min_score: float
+    boxes: Tensor,
+    scores: Tensor,
+    method: str,
+    iou_threshold: float,
+    sigma: float,
+    min_score: float,
+    limit: float = math.inf,
 ) -> tuple[Tensor, Tensor]:
     """Indices of the kept `boxes` [N, 4], best first, and their lowered scores.
 
-    `method` is 'linear', 'gaussian' or 'naive' (ordinary NMS).
+    `method` is 'linear', 'gaussian' or 'naive' (ordinary NMS). A box's score depends only on those
+    kept before it, so stopping at `limit` boxes gives the start of the full result.
     """
-    kept = torch.empty(len(boxes), dtype=torch.long, device=boxes.device)
-    kept_scores = torch.empty_like(scores)
-    remaining = torch.arange(len(boxes), device=boxes.device)
-    count = 0
-    while len(remaining):
-        best = scores.argmax()
-        kept[count], kept_scores[count] = remaining[best], scores[best]
-        count += 1
-        overlap = box_iou(boxes[remaining[best]][None], boxes[remaining])[0].nan_to_num()
+    starts, ends = boxes.T.contiguous().split(2)  # each [2, N]
+    areas = (ends - starts).prod(0)
+    kept: list[int] = []
+    kept_scores: list[float] = []
+    while len(kept) < min(limit, len(boxes)):
+        score, index = scores.max(0)
+        if score == -math.inf:
+            break
+        best = int(index)
+        kept.append(best)
+        kept_scores.append(float(score))
+        sides = ends.minimum(ends[:, best, None]) - starts.maximum(starts[:, best, None])
+        shared = sides.clamp_(min=0)[0] * sides[1]
+        overlap = (shared / (areas[best] + areas - shared)).nan_to_num_()
         if method == "gaussian":
             decay = torch.exp(-overlap.square() / sigma)
         else:
-            decay = torch.where(overlap < iou_threshold, 1, (1 - overlap) * (method == "linear"))
+            decay = 1 - (overlap >= iou_threshold) * (overlap if method == "linear" else 1)
         scores = scores * decay
-        survives = scores >= min_score
-        survives[best] = False
-        remaining, scores = remaining[survives], scores[survives]
-    return kept[:count], kept_scores[:count]
+        scores = scores.where(scores >= min_score, -math.inf)
+        scores[best] = -math.inf
+    return scores.new_tensor(kept, dtype=torch.long), scores.new_tensor(kept_scores)

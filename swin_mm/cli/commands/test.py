@@ -17,6 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         default="val",
         help="default: val",
     )
+    add("--tta", action="store_true", help="merge predictions over several scales and a flip")
     add("--show-dir", type=Path, metavar="DIR", help="save pictures of predictions")
 
 
