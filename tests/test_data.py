@@ -6,68 +6,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from data_helpers import (
+    DETECTOR,
+    SEGMENTOR,
+    dataset,
+    each,
+    first,
+    fitted,
+    labels,
+    objects,
+    rewrite_masks,
+    score_ground_truth,
+)
 from mmdet.datasets import CocoDataset
-from mmengine.registry import DATASETS, METRICS, init_default_scope
 from mmseg.datasets import ADE20KDataset
 from mmseg.evaluation import IoUMetric
 from PIL import Image
-from pycocotools import mask as coco_mask
 
-from swin_mm.engine.training import TrainOptions, plan_training
 from swin_mm.errors import UserError
 from swin_mm.seg.metric import ExactIoUMetric
-
-DETECTOR, SEGMENTOR = "mask_rcnn_swin_t_coco", "upernet_swin_t_ade20k"
-
-
-def fitted(recipe, data=None):
-    cfg, _ = plan_training(recipe, TrainOptions(data=data))
-    init_default_scope(cfg.default_scope)
-    return cfg
-
-
-def dataset(cfg, stage="train", **changes):
-    return DATASETS.build({**cfg[f"{stage}_dataloader"].dataset, **changes})
-
-
-def objects(data):
-    """Each object's box and class name."""
-    names = data.metainfo["classes"]
-    images = (data.get_data_info(index) for index in range(len(data)))
-    return [[(i["bbox"], names[i["bbox_label"]]) for i in image["instances"]] for image in images]
-
-
-def score_ground_truth(cfg, keep=slice(None)):
-    data = dataset(cfg, "val")
-    metric = METRICS.build(cfg.val_evaluator)
-    metric.dataset_meta = data.metainfo
-    for image in map(data.get_data_info, range(len(data))):
-        found, shape = image["instances"][keep], (image["height"], image["width"])
-        predictions = dict(
-            bboxes=torch.tensor([instance["bbox"] for instance in found]),
-            labels=torch.tensor([instance["bbox_label"] for instance in found]),
-            scores=torch.ones(len(found)),
-            masks=[coco_mask.merge(coco_mask.frPyObjects(i["mask"], *shape)) for i in found],
-        )
-        metric.process(
-            {}, [dict(img_id=image["img_id"], ori_shape=shape, pred_instances=predictions)]
-        )
-    scores = metric.evaluate(len(data))
-    return scores["coco/bbox_mAP"], scores["coco/segm_mAP"]
-
-
-def each(kind, **changes):
-    """An edit that sets fields of every record of one kind."""
-
-    def change(contents):
-        for record in contents[kind]:
-            record.update({key: new(record) for key, new in changes.items()})
-
-    return change
-
-
-def first(kind, **changes):
-    return lambda contents: contents[kind][0].update(changes)
 
 
 def renumber_categories(contents):
@@ -98,6 +55,11 @@ def add_roboflow_parent(contents):
         (renumber_categories, ["val"]),
         (name_images, ["train", "val"]),
         (add_roboflow_parent, ["train", "val"]),
+        (lambda c: c["categories"].insert(0, dict(id=0, name="_background_")), ["train"]),
+        (each("images", file_name=lambda i: "C:\\x\\" + i["file_name"].upper()), ["train", "val"]),
+        (each("images", width=lambda _: None, id=lambda i: float(i["id"])), ["train", "val"]),
+        (each("annotations", segmentation=lambda a: a["segmentation"][0]), ["val"]),
+        (each("annotations", iscrowd=lambda _: 1), ["train", "val"]),
     ],
 )
 def test_untidy_coco_files_give_the_same_labels_and_perfect_scores(scenes, edit, change, splits):
@@ -133,6 +95,10 @@ def test_a_users_images_without_objects_are_kept(scenes, edit):
         (first("images", file_name="../val.json"), "not a readable image"),
         (each("categories", name=lambda c: c["name"] + "s"), "is not one of the model's"),
         (each("annotations", bbox=lambda _: [0.1, 0.1, 0.5, 0.5]), "fractions"),
+        (first("annotations", segmentation=[[0, 0, 9, 0, 9, 1e30]]), "annotation 1: a polygon"),
+        (first("annotations", segmentation=dict(size=[128, 192], counts=[5, 9])), "damaged"),
+        (first("annotations", segmentation=dict(size=[128, 192], counts="b'05'")), "damaged"),
+        (each("annotations", bbox=lambda _: [120, 80, 150, 110]), "x1, y1, x2, y2"),
         (lambda contents: contents["annotations"].clear(), "no annotations"),
         (lambda contents: contents.pop("images"), "'images' is missing"),
     ],
@@ -164,10 +130,6 @@ def test_real_coco_reads_as_in_mmdet(real_data):
     assert ours.metainfo["category_ids"] == [category["id"] for category in categories]
 
 
-def labels(data, index=0):
-    return data[index]["data_samples"].gt_sem_seg.data[0].numpy()
-
-
 def test_real_ade20k_reads_as_in_mmseg_from_the_default_folder(real_data):
     Path("data/ade").mkdir(parents=True)
     Path("data/ade/ADEChallengeData2016").symlink_to(real_data.absolute() / "ade20k")
@@ -178,11 +140,6 @@ def test_real_ade20k_reads_as_in_mmseg_from_the_default_folder(real_data):
     assert ours.metainfo["classes"] == stock.metainfo["classes"]
     assert len(ours) == len(stock) == 9
     assert all(np.array_equal(labels(ours, index), labels(stock, index)) for index in range(9))
-
-
-def rewrite_masks(root, change):
-    for path in root.glob("masks/*/*.png"):
-        change(np.array(Image.open(path))).save(path)
 
 
 def as_palette(values):

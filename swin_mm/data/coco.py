@@ -1,198 +1,216 @@
 """Reading a COCO instances file into the strict form that mmdet and pycocotools assume."""
 
+import gc
 import json
-import math
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pycocotools import mask as coco_mask
+from swin_mm.data.coco_images import complete_images
+from swin_mm.data.coco_objects import Record, fit_to_image, pack_polygons, parse_object
+from swin_mm.data.faults import repeats
+from swin_mm.data.hold_out import Part, choose_part
+from swin_mm.data.limits import MOST_COCO_BYTES, read_bytes
+from swin_mm.errors import UserError
 
-from swin_mm.data.images import displayed_size
-from swin_mm.errors import UserError, refuse_if_any
-
-type Record = dict[str, Any]
+_MALFORMED = (KeyError, ValueError, TypeError, AttributeError, OverflowError)
 
 
 @dataclass
 class CocoFile:
     path: Path
-    categories: dict[int, str]  # id → name, in label order
-    images: list[Record]
-    annotations: list[Record]
-    dropped: list[object]  # the ids of objects whose outline encloses nothing
+    categories: dict[int, str] = field(default_factory=dict)  # id → name, in label order
+    images: list[Record] = field(default_factory=list)
+    annotations: list[Record] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)  # the file is unusable if it has any
+    notes: list[str] = field(default_factory=list)  # what was not taken as written
 
-    @property
-    def has_masks(self) -> bool:
-        return any("segmentation" in annotation for annotation in self.annotations)
+    def part(self, part: Part | None) -> "CocoFile":
+        """One side of the hold-out, or the whole file."""
+        if part is None:
+            return self
+        # Images with and without objects are divided separately, so that both sides get objects.
+        labelled = {found["image_id"] for found in self.annotations}
+        names = {image["file_name"] for image in self.images if image["id"] in labelled}
+        others = {image["file_name"] for image in self.images} - names
+        chosen = choose_part(names, part) | choose_part(others, part)
+        images = [image for image in self.images if image["file_name"] in chosen]
+        ids = {image["id"] for image in images}
+        annotations = [found for found in self.annotations if found["image_id"] in ids]
+        return replace(self, images=images, annotations=annotations)
 
-    def with_classes(self, classes: Sequence[str], ids: Sequence[int] | None = None) -> Record:
-        """The file as a COCO dict whose categories are `classes`, matched by name, in order."""
-        if ids is None:
-            own_ids = {name: category for category, name in self.categories.items()}
-            spare = max(self.categories, default=0) + 1
-            ids = [own_ids.get(name, spare + label) for label, name in enumerate(classes)]
-        new_ids = dict(zip(classes, ids, strict=True))
-        self.check_classes(classes)
-        return {
-            "info": {},
-            "categories": [{"id": category, "name": name} for name, category in new_ids.items()],
-            "images": self.images,
-            "annotations": [
-                annotation | {"category_id": new_ids[self.categories[annotation["category_id"]]]}
-                for annotation in self.annotations
-            ],
-        }
+    def class_counts(self) -> Counter[str]:
+        counts = Counter(found["category_id"] for found in self.annotations)
+        return Counter({self.categories[category]: count for category, count in counts.items()})
 
-    def check_classes(self, classes: Sequence[str]) -> None:
-        used = {self.categories[annotation["category_id"]] for annotation in self.annotations}
-        unknown = sorted(used - set(classes))
-        refuse_if_any([f"class {name!r} is not one of the model's" for name in unknown], self.path)
-
-    def check_images(self, folder: Path) -> None:
-        """Every listed image must exist and have its listed size."""
-        faults = []
-        for image in self.images:
-            path = folder / image["file_name"]
-            try:
-                width, height = displayed_size(path)
-            except UserError as error:
-                faults.append(str(error))
-                continue
-            if (width, height) != (image["width"], image["height"]):
-                faults.append(
-                    f"{path} is {width}×{height}, but is listed as "
-                    f"{image['width']}×{image['height']}"
-                )
-        refuse_if_any(faults, self.path)
-
-    def check_masks(self) -> None:
-        names = {image["id"]: image["file_name"] for image in self.images}
-        faults = [
-            f"an object at {annotation['bbox']} in {names[annotation['image_id']]} has no mask"
-            for annotation in self.annotations
-            if "segmentation" not in annotation
+    def unknown_classes(self, classes: Sequence[str]) -> list[str]:
+        """As faults."""
+        known = ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
+        return [
+            f"class {name!r} is not one of the model's ({known})"
+            for name in sorted(self.class_counts().keys() - set(classes))
         ]
-        refuse_if_any(faults, f"{self.path}, for a model that predicts masks,")
 
 
-def read_coco(path: Path) -> CocoFile:
-    try:
-        raw = json.loads(path.read_bytes())
-        return _parse(path, raw["categories"], raw["images"], raw["annotations"])
-    except UserError:
-        raise
-    except KeyError as error:
-        raise UserError(f"{path} is not a COCO instances file: {error} is missing") from None
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is not a readable COCO instances file: {error}") from None
-
-
-def _parse(
-    path: Path, raw_categories: list[Record], raw_images: list[Record], raw_objects: list[Record]
-) -> CocoFile:
-    used = {int(raw["category_id"]) for raw in raw_objects}
-    listed = [raw for raw in raw_categories if not _is_unused_parent(raw, raw_categories, used)]
-    categories = dict(sorted((int(raw["id"]), str(raw["name"])) for raw in listed))
-    faults = [
-        *_repeats("category id", [int(raw["id"]) for raw in listed]),
-        *_repeats("category name", list(categories.values())),
-        *_repeats("image id", [str(raw["id"]) for raw in raw_images]),
-    ]
-    # Results are reported under the file's own image ids where they can be: as integers.
-    numbered = all(str(raw["id"]).isdecimal() for raw in raw_images)
-    images = {
-        str(raw["id"]): {
-            "id": int(raw["id"]) if numbered else number,
-            "file_name": str(raw["file_name"]).replace("\\", "/"),
-            "width": int(float(raw["width"])),
-            "height": int(float(raw["height"])),
-        }
-        for number, raw in enumerate(raw_images, 1)
-    }
-
-    annotations: list[Record] = []
-    dropped = []
-    for raw in raw_objects:
+def read_coco(path: Path, folder: Path | None) -> CocoFile:
+    """With `folder`, file names are those of the files there, and missing sizes are filled in."""
+    file = CocoFile(path)
+    with _without_garbage_collection():
         try:
-            if int(raw["category_id"]) not in categories:
-                raise ValueError(f"category_id {raw['category_id']} is not listed")
-            if str(raw["image_id"]) not in images:
+            raw = json.loads(read_bytes(path, MOST_COCO_BYTES), object_hook=pack_polygons)
+            if not isinstance(raw, dict):
+                raise ValueError("it is not an object with images, annotations and categories")
+            raw_images, raw_objects = list(raw["images"]), list(raw.get("annotations") or ())
+            raw_categories = list(raw["categories"] if raw_objects else raw.get("categories") or ())
+        except UserError:
+            raise
+        except (*_MALFORMED, RecursionError) as error:
+            raise UserError(f"{path} is not a readable COCO file: {_cause(error)}") from None
+        images = _parse_images(file, raw_images)
+        if folder:
+            file.faults += complete_images(file.images, folder)
+        _parse_objects(file, raw_objects, images, _parse_categories(file, raw_categories))
+        _drop_placeholders(file, raw_categories)
+    return file
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """It would walk millions of new objects again and again, and find no cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return f"byte {error.start} is not UTF-8. Save the file as UTF-8."
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)
+
+
+def _fault(kind: str, raw: object, error: Exception) -> str:
+    name = raw.get("id", "without an id") if isinstance(raw, dict) else repr(raw)[:40]
+    return f"{kind} {name}: {_cause(error)}"
+
+
+def _id(value: Any) -> int | str:
+    """7, 7.0 and "7" are one id."""
+    if type(value) is not int:
+        value = str(value).strip()
+        with suppress(ValueError):
+            value = value if "_" in value else int(value.removesuffix(".0"))
+    # pycocotools puts ids into a NumPy array.
+    return value if type(value) is int and abs(value) < 2**63 else str(value)
+
+
+def _parse_categories(file: CocoFile, raws: Iterable[Record]) -> set[int | str]:
+    listed = []
+    for raw in raws:
+        try:
+            if raw["name"] is None or not str(raw["name"]).strip():
+                raise KeyError("name")
+            name = unicodedata.normalize("NFC", str(raw["name"]).strip())
+            listed.append((int(_id(raw["id"])), name))
+        except _MALFORMED as error:
+            file.faults.append(_fault("category", raw, error))
+    file.faults += repeats("category id", [category for category, _ in listed])
+    file.categories = dict(sorted(listed))
+    return set(file.categories)
+
+
+def _drop_placeholders(file: CocoFile, raws: list[Record]) -> None:
+    """Roboflow lists the project itself as a category, and labelme the background."""
+    if file.faults:
+        return
+    used = {found["category_id"] for found in file.annotations}
+    parents = [(_id(raw["id"]), str(raw.get("supercategory"))) for raw in raws]
+    for category, name in list(file.categories.items()):
+        if category not in used and (
+            name in ("_background_", "__background__")
+            or any(parent == name and child != category for child, parent in parents)
+        ):
+            del file.categories[category]
+    file.faults += repeats("category name", file.categories.values())
+
+
+def _parse_images(file: CocoFile, raws: Iterable[Record]) -> dict[int | str, Record]:
+    for raw in raws:
+        try:
+            if not raw["file_name"] or "\0" in str(raw["file_name"]):
+                raise KeyError("file_name")
+            image = {"id": _id(raw["id"]), "file_name": str(raw["file_name"]).replace("\\", "/")}
+            sides = {side: int(float(raw.get(side) or 0)) for side in ("width", "height")}
+            file.images.append(image | sides)
+        except _MALFORMED as error:
+            file.faults.append(_fault("image", raw, error))
+    file.faults += repeats("image id", [image["id"] for image in file.images])
+    images: dict[int | str, Any] = {image["id"]: image for image in file.images}
+    if any(isinstance(key, str) for key in images):  # pycocotools sorts them
+        for image in file.images:
+            image["id"] = str(image["id"])
+    return images
+
+
+def _parse_objects(
+    file: CocoFile, raws: list[Record], images: dict[int | str, Record], categories: set[int | str]
+) -> None:
+    parsed, empty = [], []
+    for raw in raws:
+        try:
+            if (category := _id(raw["category_id"])) not in categories:
+                raise ValueError(f"category_id {category} is not listed")
+            if (image := images.get(_id(raw["image_id"]))) is None:
                 raise ValueError(f"image_id {raw['image_id']} is not listed")
-            annotation = _parse_object(raw, images[str(raw["image_id"])])
-        except (KeyError, ValueError, TypeError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            faults.append(f"annotation {raw.get('id')}: {cause}")
+            if min(image["width"], image["height"]) <= 0:
+                raise ValueError(f"the size of {image['file_name']} is unknown")
+            if found := parse_object(raw, image):
+                found.update(image_id=image["id"], category_id=category, id=raw.get("id"))
+                parsed.append((found, image))
+            else:
+                empty.append(raw.get("id"))
+        except _MALFORMED as error:
+            file.faults.append(_fault("annotation", raw, error))
+    file.faults += _other_box_formats(parsed)
+
+    thin = []
+    for found, image in parsed:
+        if not fit_to_image(found, image):
+            empty.append(found["id"])
             continue
-        if annotation is None:
-            dropped.append(raw.get("id"))
-        else:
-            # pycocotools takes the id 0 for "unmatched", and needs ids to be unique.
-            annotations.append(annotation | {"id": len(annotations) + 1})
-
-    if not raw_objects:
-        faults.append("it has no annotations")
-    elif annotations and all(max(annotation["bbox"]) <= 1 for annotation in annotations):
-        faults.append("its boxes are fractions of the image, and COCO's are in pixels")
-    refuse_if_any(faults, path)
-    return CocoFile(path, categories, list(images.values()), annotations, dropped)
-
-
-def _is_unused_parent(category: Record, categories: list[Record], used: set[int]) -> bool:
-    """Roboflow lists the project itself as a category."""
-    return int(category["id"]) not in used and any(
-        other is not category and other.get("supercategory") == category["name"]
-        for other in categories
-    )
+        if found["bbox"][2] < 1 or found["bbox"][3] < 1:  # mmdet's rule
+            thin.append(found["id"])
+        file.annotations.append(found)
+        # pycocotools takes the id 0 for "unmatched", and needs ids to be unique.
+        found["id"] = len(file.annotations)
+    for ids, fate in (
+        (empty, "cover none of their image, and are left out"),
+        (thin, "are thinner than a pixel, and are scored but not trained on"),
+    ):
+        if ids:
+            file.notes.append(f"{file.path}: {len(ids)} objects {fate} (ids {ids[:10]})")
+    if file.annotations and all(found["iscrowd"] for found in file.annotations):
+        file.notes.append(f"{file.path}: every object has iscrowd set, so that flag is disregarded")
+        for found in file.annotations:
+            found["iscrowd"] = 0
 
 
-def _repeats(what: str, values: Sequence[object]) -> list[str]:
-    return [f"{what} {value} is used {n} times" for value, n in Counter(values).items() if n > 1]
-
-
-def _parse_object(raw: Record, image: Record) -> Record | None:
-    x, y, width, height = map(float, raw["bbox"])
-    if not math.isfinite(x + y + width + height) or width < 0 or height < 0:
-        raise ValueError(f"bbox {raw['bbox']} is not [x, y, width, height]")
-    x, width = _clip(x, width, image["width"])
-    y, height = _clip(y, height, image["height"])
-    annotation = {
-        "image_id": image["id"],
-        "category_id": int(raw["category_id"]),
-        "bbox": [x, y, width, height],
-        "iscrowd": int(raw.get("iscrowd") or 0),
-    }
-    outline = raw.get("segmentation")
-    if isinstance(outline, dict):
-        if list(outline["size"]) != [image["height"], image["width"]]:
-            raise ValueError(f"its mask's size {outline['size']} is not {image['file_name']}'s")
-        annotation["segmentation"] = outline
-    elif outline and any(outline):
-        polygons = [list(map(float, part)) for part in outline if len(part) >= 6]
-        if any(len(polygon) % 2 for polygon in polygons):
-            raise ValueError("a polygon has an odd number of coordinates")
-        if not polygons:
-            return None
-        annotation["segmentation"] = polygons
-    area = float(raw.get("area") or 0)
-    return annotation | {"area": area if area > 0 else _area(annotation, image)}
-
-
-def _clip(start: float, length: float, limit: int) -> tuple[float, float]:
-    if start >= 0 and start + length <= limit:
-        return start, length
-    low, high = (min(max(edge, 0), limit) for edge in (start, start + length))
-    return low, high - low
-
-
-def _area(annotation: Record, image: Record) -> float:
-    outline = annotation.get("segmentation")
-    if outline is None:
-        return annotation["bbox"][2] * annotation["bbox"][3]
-    if isinstance(outline, list):
-        outline = coco_mask.merge(coco_mask.frPyObjects(outline, image["height"], image["width"]))
-    elif isinstance(outline["counts"], list):
-        return float(sum(outline["counts"][1::2]))
-    return float(coco_mask.area(outline))
+def _other_box_formats(parsed: list[tuple[Record, Record]]) -> list[str]:
+    if parsed and all(max(found["bbox"]) <= 1 for found, _ in parsed):
+        return ["its boxes are fractions of the image, and COCO's are in pixels"]
+    far_outside = 0
+    for found, image in parsed:
+        (x, y, third, fourth), width, height = found["bbox"], image["width"], image["height"]
+        if not (x < third <= width + 1 and y < fourth <= height + 1):
+            return []
+        far_outside += x + third > 1.1 * width or y + fourth > 1.1 * height
+    if far_outside >= max(3, len(parsed) / 5):
+        return ["its boxes look like [x1, y1, x2, y2], and COCO's are [x, y, width, height]"]
+    return []

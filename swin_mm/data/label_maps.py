@@ -1,90 +1,160 @@
-"""Semantic datasets: class names, and one label map per image."""
+"""Label map files: pairing them with images, and reading them."""
 
-from concurrent.futures import ThreadPoolExecutor
+import unicodedata
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import ImageOps
 
-from swin_mm.data.images import displayed_size, list_images
-from swin_mm.errors import UserError, refuse_if_any
+from swin_mm.data.class_files import read_lines
+from swin_mm.data.hold_out import Part, choose_part
+from swin_mm.data.images import list_images, opening
+from swin_mm.data.inspection import inspect_files
+from swin_mm.errors import UserError
 
 IGNORE = 255
+_LOSSLESS = (".tiff", ".tif", ".bmp", ".png")  # of two with one name, the later wins
+_MOST_SHADES = 512  # more than any sound map has
+_GREY = 0x010101
 
 
-def read_classes(path: Path) -> list[str]:
-    """One name per line; the first names label 0."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except FileNotFoundError:
-        raise UserError(f"{path} is missing. List one class per line, from label 0 on.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    classes = [line.strip() for line in lines if line.strip()]
-    if not 2 <= len(classes) <= IGNORE:
-        raise UserError(
-            f"{path} must list 2 to {IGNORE} classes, one per line, with the background if the "
-            f"label maps have one; it lists {len(classes)}"
-        )
-    return classes
+class Pairing(NamedTuple):
+    pairs: list[tuple[Path, Path | None]]  # image and label map
+    faults: list[str]
+    spare_maps: list[Path]  # those without an image
 
 
-def pair_files(images: Path, labels: Path) -> list[tuple[Path, Path]]:
+class Shade(NamedTuple):
+    """The pixels of a map that are alike."""
+
+    value: int | None  # None in a map of colours
+    colour: int | None  # 0xRRGGBB; None for a value past 255
+    pixels: int
+
+
+class MapFacts(NamedTuple):
+    width: int
+    height: int
+    shades: list[Shade]  # the commonest first
+
+
+class LabelCoding(NamedTuple):
+    """What the pixels of a dataset's maps stand for."""
+
+    labels: dict[int, int]  # value or 0xRRGGBB → label
+    by_colour: bool = False
+
+
+def plain_coding(class_count: int, reduce_zero_label: bool) -> LabelCoding:
+    labels = {label + reduce_zero_label: label for label in range(class_count)}
+    return LabelCoding({0: IGNORE, IGNORE: IGNORE} | labels)
+
+
+def pair_files(
+    images: Path, labels: Path | None, listing: Path | None = None, part: Part | None = None
+) -> Pairing:
     """Each image with the label map of the same name, whatever their suffixes."""
-    maps = {
-        path.relative_to(labels).with_suffix(""): path
-        for path in list_images(labels)
-        if path.suffix.lower() == ".png"
-    }
-    pairs: dict[Path, tuple[Path, Path]] = {}
+    found: dict[str, Path] = {}
     faults = []
     for image in list_images(images):
-        name = image.relative_to(images).with_suffix("")
-        if name in pairs:
-            faults.append(f"{image} and {pairs[name][0]} would share one label map")
-        elif name in maps:
-            pairs[name] = (image, maps[name])
+        if (first := found.setdefault(_name(image, images), image)) != image:
+            faults.append(f"{image} and {first} would share one label map")
+    maps = {}
+    if labels:
+        files = list_images(labels)
+        maps = {_name(f, labels): f for end in _LOSSLESS for f in files if f.suffix.lower() == end}
+    spare_maps = [path for name, path in maps.items() if name not in found]
+
+    names = set(found)
+    if listing:
+        names = {unicodedata.normalize("NFC", line) for line in read_lines(listing)}
+        faults += [f"{listing} lists {name}, which is missing" for name in sorted(names - {*found})]
+    if not names:
+        faults.append("it holds no images")
+    elif part and not (names := choose_part(names, part)):
+        faults.append("with no validation split, it needs two images, to hold one out")
+    pairs = []
+    for name in sorted(names & found.keys(), key=found.__getitem__):
+        if labels and name not in maps:
+            faults.append(f"{found[name]} has no label map {labels / name}.png")
         else:
-            faults.append(f"{image} has no label map {labels / name}.png")
-    refuse_if_any(faults or ([] if pairs else ["it holds no images"]), images)
-    return list(pairs.values())
+            pairs.append((found[name], maps.get(name)))
+    return Pairing(pairs, faults, spare_maps)
 
 
-def read_label_map(path: Path) -> NDArray[np.integer]:
-    """[height, width]: the values as stored, or a palette image's indices."""
-    try:
-        with Image.open(path) as image:
-            values = np.array(image)
-    except (OSError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path} is not a readable image: {error}") from None
+def read_labels(path: Path, coding: LabelCoding) -> NDArray[np.uint8]:
+    """[height, width]: each pixel's class, or IGNORE."""
+    stored, colours = _read(path)
+    if coding.by_colour and colours is not None:
+        stored = colours[np.minimum(stored, len(colours) - 1)]
+    # One higher, so that 0 marks what is not listed.
+    table = np.zeros(max(*coding.labels, int(stored.max())) + 1, np.uint16)
+    table[list(coding.labels)] = np.add(list(coding.labels.values()), 1)
+    labels = table[stored]
+    if not labels.all():
+        raise UserError(f"{path} holds {stored[labels == 0][0]}, which stands for no class")
+    return (labels - 1).astype(np.uint8)
+
+
+def inspect_maps(paths: Sequence[Path], folder: Path) -> list[MapFacts | str]:
+    """Each map's facts, or why it cannot be read."""
+    return [
+        found if isinstance(found, str) else MapFacts(*found[:2], [Shade(*s) for s in found[2]])
+        for found in inspect_files(paths, _facts, folder, "label maps")
+    ]
+
+
+def pack_colour(channels: Iterable[int]) -> int:
+    return int.from_bytes(bytes(channels))
+
+
+def unpack_colour(colour: int) -> tuple[int, ...]:
+    return tuple(colour.to_bytes(3))
+
+
+def _name(path: Path, folder: Path) -> str:
+    return unicodedata.normalize("NFC", path.relative_to(folder).with_suffix("").as_posix())
+
+
+def _read(path: Path) -> tuple[NDArray[np.integer], NDArray[np.integer] | None]:
+    """Values and the colour of each up to 255; or, for a map in colour, 0xRRGGBB and None."""
+    with opening(path) as (image, _):
+        ImageOps.exif_transpose(image, in_place=True)
+        values, palette = np.asarray(image), image.getpalette() if image.mode[0] == "P" else None
+        if values.dtype.kind == "f" or not 0 <= values.min() <= values.max() < 2**16:
+            raise ValueError("its values are not whole numbers from 0 to 65535")
+    if values.dtype == bool:
+        return values.astype(np.uint8), np.array([0, 255 * _GREY])
     if values.ndim == 3:
-        colours = values[..., :3] if values.shape[2] >= 3 else values[..., :1]
-        if (colours != colours[..., :1]).any():
-            raise UserError(f"{path} holds colours, not class numbers. Save it as grey or palette.")
+        channels = values[..., : 3 if values.shape[2] >= 3 else 1]
+        if (channels != channels[..., :1]).any():
+            return _packed(channels), None
         values = values[..., 0]
-    return values.astype(np.uint8) if values.dtype == bool else values
+    if palette:
+        return values, _packed(np.reshape(palette + [0] * (768 - len(palette)), (256, 3)))
+    return values, np.arange(256) * _GREY
 
 
-def check_label_maps(pairs: list[tuple[Path, Path]], highest_label: int) -> set[int]:
-    """Check every pair's size and range, and return all the values that the maps hold."""
+def _packed(channels: NDArray[np.integer]) -> NDArray[np.integer]:
+    red, green, blue = np.moveaxis(channels.astype(np.int32), -1, 0)
+    return red << 16 | green << 8 | blue
 
-    def inspect(pair: tuple[Path, Path]) -> set[int] | str:
-        image, label_map = pair
-        try:
-            width, height = displayed_size(image)
-            labels = read_label_map(label_map)
-        except UserError as error:
-            return str(error)
-        if labels.shape != (height, width):
-            map_height, map_width = labels.shape
-            return f"{label_map} is {map_width}×{map_height}, but {image} is {width}×{height}"
-        values = set(np.flatnonzero(np.bincount(labels.ravel())).tolist())
-        if beyond := sorted(value for value in values - {IGNORE} if value > highest_label):
-            return f"{label_map} holds label {beyond[0]}, but the classes end at {highest_label}"
-        return values
 
-    with ThreadPoolExecutor() as pool:
-        findings = list(pool.map(inspect, pairs))
-    refuse_if_any([found for found in findings if isinstance(found, str)], pairs[0][1].parent)
-    return set().union(*(found for found in findings if isinstance(found, set)))
+def _facts(path: Path) -> MapFacts:
+    stored, colours = _read(path)
+    if colours is None:
+        values, counts = np.unique(stored, return_counts=True)
+    else:
+        values = np.flatnonzero(counts := np.bincount(stored.ravel()))
+        counts = counts[values]
+    shades = []
+    for index in np.argsort(-counts, kind="stable")[:_MOST_SHADES]:
+        value, pixels = int(values[index]), int(counts[index])
+        if colours is None:
+            shades.append(Shade(None, value, pixels))
+        else:
+            shades.append(Shade(value, int(colours[value]) if value < 256 else None, pixels))
+    return MapFacts(stored.shape[1], stored.shape[0], shades)

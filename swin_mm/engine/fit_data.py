@@ -1,21 +1,28 @@
 """Pointing a config at a dataset, and at that dataset's classes."""
 
-import warnings
+import os
 from pathlib import Path
 from typing import Any
 
 from mmdet.datasets import CocoDataset
 from mmengine.config import Config, ConfigDict
-from mmseg.datasets import ADE20KDataset
 
-from swin_mm.data import label_maps
-from swin_mm.data.coco import CocoFile, read_coco
-from swin_mm.data.layouts import Split, find_split
+from swin_mm.data.coco import CocoFile
+from swin_mm.data.detection import DetectionData, has_masks, objects_without_masks, read_detection
+from swin_mm.data.faults import repeats
+from swin_mm.data.label_maps import plain_coding
+from swin_mm.data.layouts import find_test_split, find_training_splits
 from swin_mm.data.palette import make_palette
+from swin_mm.data.semantic import SemanticData, read_semantic
+from swin_mm.det.metric import COCO_MAX_DETECTIONS
 from swin_mm.engine.config import RECIPES, load_config, task_of
+from swin_mm.engine.fit_crowds import detection_cap, fit_crowds
 from swin_mm.engine.fit_heads import predicts_masks, remove_mask_head, set_class_count
-from swin_mm.errors import UserError
+from swin_mm.errors import UserError, refuse_if_any
 
+type Meta = dict[str, Any]
+
+_TRAINING_STAGES = {"train": "train", "val": "val", "test": "val"}  # the split of each dataloader
 _DEFAULT_DATA = {
     "detection": (
         "coco_3x.py",
@@ -51,38 +58,47 @@ def default_data(cfg: Config) -> Path | None:
 
 def fit_training_data(cfg: Config, root: Path) -> int:
     """Train on `root`'s train split and score on its val split. Returns the images per epoch."""
-    task = task_of(cfg)
-    train, val = find_split(root, task, "train"), find_split(root, task, "val")
-    if task == "segmentation":
-        splits = {"train": train, "val": val, "test": val}
-        return _fit_label_maps(cfg, splits, trained_meta=None)
+    splits = find_training_splits(root, task_of(cfg))
+    cfg.data_folder = str(root.absolute())  # where `test` finds the other splits
+    if task_of(cfg) == "segmentation":
+        maps = read_semantic(splits)
+        _fit_label_maps(cfg, maps, _TRAINING_STAGES, {})
+        return maps.image_count("train")
 
-    file = read_coco(train.labels)
-    meta = _detection_meta(file)
-    if not file.has_masks:
+    data = read_detection(splits)
+    file = data.files["train"]
+    if predicts_masks(cfg) and not has_masks(file):
+        data.notes.append("The labels are boxes, so the model is trained without its mask head")
+    if not has_masks(file) or ("roi_head" in cfg.model and not predicts_masks(cfg)):
         remove_mask_head(cfg)
-    _fit_coco(cfg, ["train"], train, file, meta)
-    _fit_coco(cfg, ["val", "test"], val, read_coco(val.labels), meta)
-    if tuple(meta["classes"]) == CocoDataset.METAINFO["classes"]:
+    meta = _own_meta(file)
+    if (cap := detection_cap(data.most_objects())) > COCO_MAX_DETECTIONS:
+        meta["max_detections"] = cap
+    _fit_coco(cfg, data, _TRAINING_STAGES, meta)
+    is_coco = meta["classes"] == CocoDataset.METAINFO["classes"] and file.path.stem[-4:].isdigit()
+    if is_coco:
         return len({annotation["image_id"] for annotation in file.annotations})
     # The COCO recipe skips images without objects. In a user's data they teach what to leave.
     cfg.train_dataloader.dataset.filter_cfg = None
     return len(file.images)
 
 
-def fit_test_data(cfg: Config, root: Path, trained_meta: dict[str, Any] | None, split: str) -> None:
-    """Score on `root`'s val split, with the classes that the model was trained on."""
-    task = task_of(cfg)
-    val = find_split(root, task, "val")
-    if task == "segmentation":
-        _fit_label_maps(cfg, {"test": val}, trained_meta)
+def fit_test_data(cfg: Config, root: Path, trained_meta: Meta | None, split: str) -> None:
+    """Test on `root`'s 'val' or 'test' split, with the classes that the model was trained on.
+
+    Where it has no labels, the predictions are written to the work dir instead of being scored.
+    """
+    splits = {split: find_test_split(root, task_of(cfg), split)}
+    if task_of(cfg) == "segmentation":
+        _fit_label_maps(cfg, read_semantic(splits), {"test": split}, trained_meta or {})
     else:
-        file = read_coco(val.labels)
-        _fit_coco(cfg, ["test"], val, file, trained_meta or _detection_meta(file))
+        data = read_detection(splits, trained_meta["classes"] if trained_meta else None)
+        _fit_coco(cfg, data, {"test": split}, trained_meta or _own_meta(data.files[split]))
 
 
-def _detection_meta(file: CocoFile) -> dict[str, Any]:
+def _own_meta(file: CocoFile) -> Meta:
     classes = tuple(file.categories.values())
+    refuse_if_any([] if classes else ["it lists no categories"], file.path)
     return {
         "classes": classes,
         "palette": make_palette(len(classes)),
@@ -90,71 +106,98 @@ def _detection_meta(file: CocoFile) -> dict[str, Any]:
     }
 
 
-def _fit_coco(
-    cfg: Config, stages: list[str], split: Split, file: CocoFile, meta: dict[str, Any]
-) -> None:
-    file.check_classes(meta["classes"])
-    file.check_images(split.images)
-    if file.dropped:
-        warnings.warn(
-            f"{file.path}: {len(file.dropped)} objects are left out, since their polygons have "
-            f"fewer than three points (annotation ids {file.dropped[:10]})",
-            stacklevel=1,
+def _fit_coco(cfg: Config, data: DetectionData, stages: dict[str, str], meta: Meta) -> None:
+    trained_cap = meta.get("max_detections", COCO_MAX_DETECTIONS)
+    most_objects = data.most_objects()
+    cap = max(detection_cap(most_objects), trained_cap)
+    if cap > COCO_MAX_DETECTIONS:
+        data.notes.append(
+            f"For crowded images (up to {most_objects} objects here), the model reports up to "
+            f"{fit_crowds(cfg, cap, trained_cap)} objects and AP counts up to {cap}, not COCO's 100"
         )
-    # Boxes alone still score a mask model's boxes.
-    with_masks = predicts_masks(cfg) and file.has_masks
-    if with_masks:
-        file.check_masks()
-    ann_file = str(split.labels.absolute())
-    for stage in stages:
-        _dataset(cfg, stage).update(
-            type="CheckedCocoDataset",
-            data_root=None,
-            ann_file=ann_file,
-            data_prefix={"img": str(split.images.absolute())},
+    for stage, name in stages.items():
+        split, file = data.splits[name], data.files[name]
+        # Boxes alone still score a mask model's boxes.
+        with_masks = predicts_masks(cfg) and has_masks(file)
+        if with_masks:
+            _require_masks(file)
+        _dataset(cfg, stage).update(type="CheckedCocoDataset", ann_file=str(file.path))
+        _dataset(cfg, stage).data_prefix = {"img": str(split.images)}
+        if stage == "train":
+            continue
+        evaluator = cfg[f"{stage}_evaluator"]
+        evaluator.update(
+            type="CheckedCocoMetric",
+            ann_file=str(file.path),
+            image_folder=str(split.images),
+            metric=["bbox", "segm"] if with_masks else ["bbox"],
+            max_detections=cap,
         )
-        _dataset(cfg, stage).metainfo = meta
-        if stage != "train":
-            metric = ["bbox", "segm"] if with_masks else ["bbox"]
-            evaluator = cfg[f"{stage}_evaluator"]
-            evaluator.update(type="CheckedCocoMetric", ann_file=ann_file, metric=metric)
-    set_class_count(cfg, len(meta["classes"]))
+        if not file.annotations:
+            evaluator.update(format_only=True, outfile_prefix=str(Path(cfg.work_dir, "results")))
+            data.notes.append(f"{file.path} has no labels, so results are written but not scored")
+    _fit_shared(cfg, data, stages, meta)
 
 
-def _fit_label_maps(
-    cfg: Config, splits: dict[str, Split], trained_meta: dict[str, Any] | None
-) -> int:
-    """Returns the number of images in the first split."""
-    root = next(iter(splits.values())).root
-    class_file = root / "classes.txt"
-    is_ade20k = (root / "objectInfo150.txt").exists() and not class_file.exists()
-    if is_ade20k:
-        meta = dict(ADE20KDataset.METAINFO)
-    else:
-        classes = tuple(label_maps.read_classes(class_file))
-        meta = {"classes": classes, "palette": make_palette(len(classes))}
-    count = len(meta["classes"])
-    if trained_meta and list(trained_meta["classes"]) != list(meta["classes"]):
+def _require_masks(file: CocoFile) -> None:
+    names = {image["id"]: image["file_name"] for image in file.images}
+    faults = [
+        f"an object at {found['bbox']} in {names[found['image_id']]} has no mask"
+        for found in objects_without_masks(file)
+    ]
+    advice = "--cfg-options model.roi_head.mask_head=None trains on boxes alone"
+    refuse_if_any(faults, f"{file.path}, for a model that predicts masks ({advice}),")
+
+
+def _fit_label_maps(cfg: Config, data: SemanticData, stages: dict[str, str], trained: Meta) -> None:
+    count = len(data.classes)
+    if trained and list(trained["classes"]) != data.classes:
         raise UserError(
-            f"The {count} classes of {root} are not the checkpoint's {len(trained_meta['classes'])}"
-            f", in the same order: {', '.join(trained_meta['classes'][:10])}"
+            f"The {count} classes of {data.splits[stages['test']].root} are not the checkpoint's "
+            f"{len(trained['classes'])}, in the same order: {', '.join(trained['classes'][:10])}"
         )
-
-    pairs = {split: label_maps.pair_files(split.images, split.labels) for split in splits.values()}
-    highest_label = count if is_ade20k else count - 1
-    values = set().union(*(label_maps.check_label_maps(p, highest_label) for p in pairs.values()))
-    for stage, split in splits.items():
-        folders = {"img_path": split.images, "seg_map_path": split.labels}
+    is_plain = data.coding == plain_coding(count, data.is_ade20k)
+    for stage, name in stages.items():
+        split = data.splits[name]
         _dataset(cfg, stage).update(
             type="LabelMapDataset",
-            data_root=None,
-            data_prefix={key: str(folder.absolute()) for key, folder in folders.items()},
-            reduce_zero_label=is_ade20k,
-            white_is_foreground=count == 2 and values == {0, label_maps.IGNORE},
+            ann_file=str(split.listing or ""),
+            reduce_zero_label=data.is_ade20k,
+            stored_labels=None if is_plain else list(data.coding.labels.items()),
+            by_colour=data.coding.by_colour,
         )
-        _dataset(cfg, stage).metainfo = meta
-    set_class_count(cfg, count)
-    return len(next(iter(pairs.values())))
+        folders = {"img_path": str(split.images), "seg_map_path": str(split.labels or "")}
+        _dataset(cfg, stage).data_prefix = folders
+        if not split.labels:
+            stems = (image.stem for image, _ in data.pairs[name])
+            refuse_if_any(
+                repeats("image name", stems), split.images
+            )  # mmseg writes one flat folder
+            results = str(Path(cfg.work_dir, "results"))
+            cfg.test_evaluator.update(format_only=True, output_dir=results)
+            data.notes.append(
+                f"{split.images} has no labels, so results are written but not scored"
+            )
+    meta = trained | {"classes": tuple(data.classes), "palette": list(map(list, data.palette))}
+    _fit_shared(cfg, data, stages, meta)
+
+
+def _fit_shared(
+    cfg: Config, data: DetectionData | SemanticData, stages: dict[str, str], meta: Meta
+) -> None:
+    if data.value_range:
+        meta = {"value_range": data.value_range} | meta  # that of training, if it is known
+        data.notes.append("16-bit images are scaled from {} to {}".format(*meta["value_range"]))
+    for stage, name in stages.items():
+        dataset = _dataset(cfg, stage)
+        dataset.data_root, dataset.metainfo = None, meta
+        dataset.pop("hold_out_part", None)
+        if part := data.splits[name].part:
+            dataset.hold_out_part = part
+    set_class_count(cfg, len(meta["classes"]))
+    # There is no log yet, and under torchrun no process group.
+    if data.notes and os.environ.get("RANK", "0") == "0":
+        print(*data.notes, sep="\n", flush=True)
 
 
 def _dataset(cfg: Config, stage: str) -> ConfigDict:

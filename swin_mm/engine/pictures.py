@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-import mmcv
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
+
+from swin_mm.data.images import read_image
 
 
 class PictureHook(Hook):
@@ -19,6 +20,7 @@ class PictureHook(Hook):
         dataset = runner.test_dataloader.dataset
         paths = (Path(dataset.get_data_info(index)["img_path"]) for index in range(len(dataset)))
         self._image_root = os.path.commonpath([path.absolute().parent for path in paths])
+        self._value_range = dataset.metainfo.get("value_range")
         # matplotlib would read the text between two dollar signs as a formula.
         self._classes = [name.replace("$", r"\$") for name in dataset.metainfo["classes"]]
 
@@ -32,7 +34,7 @@ class PictureHook(Hook):
             source = Path(sample.img_path).absolute()
             # The added suffix keeps a picture from ever replacing the image itself.
             picture = self.folder / f"{source.relative_to(self._image_root)}.predicted.jpg"
-            image = mmcv.imread(source, channel_order="rgb")
+            image = read_image(source, self._value_range)[..., ::-1].copy()
             visualizer.add_datasample(
                 source.name, image, sample, draw_gt=False, out_file=str(picture)
             )

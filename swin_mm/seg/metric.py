@@ -1,6 +1,10 @@
 """mIoU."""
 
+import math
+from typing import Any
+
 import torch
+from mmengine.logging import MMLogger
 from mmseg.evaluation import IoUMetric
 from mmseg.registry import METRICS
 from torch import Tensor
@@ -8,7 +12,24 @@ from torch import Tensor
 
 @METRICS.register_module()
 class ExactIoUMetric(IoUMetric):
-    """`IoUMetric` with exact counts. The stock one counts in float32, which stops at 2²⁴."""
+    """`IoUMetric` with exact counts. The stock one counts in float32, which stops at 2²⁴.
+
+    Each class that was present or predicted also gets `class/IoU/NAME` and the like.
+    """
+
+    def compute_metrics(self, results: list[Any]) -> dict[str, float]:
+        if self.format_only:
+            MMLogger.get_current_instance().info(f"The label maps are in {self.output_dir}")
+            return {}
+        scores = super().compute_metrics(results)
+        totals = (sum(areas) for areas in zip(*results, strict=True))
+        tables = self.total_area_to_metrics(*totals, self.metrics, self.nan_to_num, self.beta)
+        del tables["aAcc"]
+        for metric, values in tables.items():
+            for name, value in zip(self.dataset_meta["classes"], values.tolist(), strict=True):
+                if math.isfinite(value):
+                    scores[f"class/{metric}/{name}"] = round(100 * value, 2)
+        return scores
 
     @staticmethod
     def intersect_and_union(
