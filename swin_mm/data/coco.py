@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -115,10 +116,10 @@ def _parse_categories(file: CocoFile, raws: Iterable[Record]) -> set[int | str]:
     listed = []
     for raw in raws:
         try:
-            if raw["name"] is None or not str(raw["name"]).strip():
+            name = "" if raw.get("name") is None else str(raw["name"]).strip()
+            listed.append((int(_id(raw["id"])), unicodedata.normalize("NFC", name)))
+            if not name:
                 raise KeyError("name")
-            name = unicodedata.normalize("NFC", str(raw["name"]).strip())
-            listed.append((int(_id(raw["id"])), name))
         except _MALFORMED as error:
             file.faults.append(_fault("category", raw, error))
     file.faults += repeats("category id", [category for category, _ in listed])
@@ -146,7 +147,9 @@ def _parse_images(file: CocoFile, raws: Iterable[Record]) -> dict[int | str, Rec
         try:
             if not raw["file_name"] or "\0" in str(raw["file_name"]):
                 raise KeyError("file_name")
-            image = {"id": _id(raw["id"]), "file_name": str(raw["file_name"]).replace("\\", "/")}
+            # Names on disk are UTF-8 even where the locale is ASCII.
+            name = os.fsdecode(str(raw["file_name"]).replace("\\", "/").encode())
+            image = {"id": _id(raw["id"]), "file_name": name}
             sides = {side: int(float(raw.get(side) or 0)) for side in ("width", "height")}
             file.images.append(image | sides)
         except _MALFORMED as error:

@@ -1,6 +1,7 @@
 """Choosing validation images for a dataset that has none."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from typing import Literal
 
@@ -25,7 +26,7 @@ def choose_part(names: Iterable[str], part: Part) -> set[str]:
 
 
 def _rank(name: str) -> bytes:
-    return hashlib.sha256(_SEED + name.encode(errors="surrogatepass")).digest()
+    return hashlib.sha256(_SEED + os.fsencode(name)).digest()
 
 
 def describe_hold_out(count: int, total: int, root: object) -> str:
