@@ -127,7 +127,8 @@ class BlockPass:
 
     def forward(self, save: bool) -> list[Tensor]:
         """The output and, with `save`, each section's `SAVED_PER_SECTION` matrices after it."""
-        output, saved = torch.empty_like(self.rows), []
+        output = torch.empty_like(self.rows)
+        saved: list[Tensor] = []
         for section in self.sections:
             attention_factors, mlp_factors = self._factors(section)
             before, normed = self.norms["norm1"].forward(section.take(self.rows))
@@ -146,9 +147,10 @@ class BlockPass:
         grad_rows = grad_output.contiguous().view_as(self.rows)
         grad_x = torch.empty_like(self.rows)
         for section, kept in zip(self.sections, batched(saved, SAVED_PER_SECTION), strict=True):
+            qkv, attended, memo, middle = kept
             attention_factors, mlp_factors = self._factors(section)
-            grad = self._mlp_backward(kept[3], section.take(grad_rows), mlp_factors)
-            grad = self._attention_backward(section, *kept[:3], grad, attention_factors)
+            grad = self._mlp_backward(middle, section.take(grad_rows), mlp_factors)
+            grad = self._attention_backward(section, qkv, attended, memo, grad, attention_factors)
             grad_x = section.place(grad, grad_x)
         return [grad_x.view(self.shape), *(self.grads[name] for name in BlockWeights._fields)]
 

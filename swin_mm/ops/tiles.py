@@ -61,6 +61,10 @@ def split_into_tiles(
         slots = (rows >= 0).nonzero().flatten() if is_padded[run].any() else None
         masked = run[needs_mask[run]]
         real_rows = rows if slots is None else rows[slots]
-        indices = (real_rows, slots, regions[masked] if len(masked) else None)
-        tiles.append(Tile(len(run), *(None if i is None else i.to(device) for i in indices)))
+        seams = regions[masked].to(device) if len(masked) else None
+        tiles.append(
+            Tile(
+                len(run), real_rows.to(device), slots if slots is None else slots.to(device), seams
+            )
+        )
     return tuple(tiles)
