@@ -137,6 +137,11 @@ def test_many_large_masks_stay_polygons_and_run_length_ones_never_do(scenes, edi
     monkeypatch.setattr(det_dataset, "_MOST_BITMAP_BYTES", 0)
     assert type(masks()).__name__ == "PolygonMasks"
     assert np.array_equal(masks().to_ndarray(), expected)
+    augmented = dataset(fitted(DETECTOR, scenes))
+    np.random.seed(0)
+    for sample in (augmented[index % 4] for index in range(12)):
+        found = sample["data_samples"].gt_instances
+        assert found.masks.get_bboxes("hbox").tensor.sub(found.bboxes.tensor).abs().median() < 2
 
     runs = coco_mask.encode(np.asfortranarray(expected[0]))
     runs["counts"] = runs["counts"].decode()

@@ -1,5 +1,6 @@
 """Matching the images that a COCO file lists with the files in a folder."""
 
+import os
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,13 +40,13 @@ def check_images(images: list[Record], folder: Path) -> tuple[list[ImageFacts], 
 
 
 def _inspect(images: list[Record], folder: Path) -> list[ImageFacts | str]:
-    paths = [folder / image["file_name"] for image in images]
+    paths = [_path(image, folder) for image in images]
     return inspect_images(paths, folder) if paths else []
 
 
 def _find_files(images: list[Record], folder: Path) -> Iterator[str]:
     """Tools write paths from their own machine, where case and Unicode form may not count."""
-    lost = [image for image in images if not _is_file(folder / image["file_name"])]
+    lost = [image for image in images if not os.path.isfile(_path(image, folder))]  # noqa: PTH113
     if not lost:
         return
     files: dict[str, list[str]] = {}
@@ -66,11 +67,9 @@ def _find_files(images: list[Record], folder: Path) -> Iterator[str]:
                 image["file_name"] = listed.partition("/")[2]  # to report the right path as missing
 
 
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # before Python 3.14, such as for another user's home
-        return False
+def _path(image: Record, folder: Path) -> str:
+    """As text: making a `Path` costs more than asking the disk about it."""
+    return os.path.join(folder, image["file_name"])  # noqa: PTH118
 
 
 def _loosely(name: str) -> str:

@@ -24,7 +24,7 @@ def pack_polygons(record: Record) -> Record:
 
 def parse_object(raw: Record, image: Record) -> Record | None:
     """Its `bbox`, `iscrowd`, `area` (0 if unknown) and any `segmentation`; None if empty."""
-    found = {"iscrowd": _is_crowd(raw), "area": float(raw.get("area") or 0)}
+    found: Record = {"iscrowd": _is_crowd(raw), "area": float(raw.get("area") or 0)}
     outline = raw.get("segmentation")
     if outline and isinstance(outline, dict):
         found["segmentation"] = _runs(outline, image)

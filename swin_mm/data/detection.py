@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from swin_mm.data.coco import CocoFile, read_coco
 from swin_mm.data.coco_images import check_images
@@ -36,20 +35,23 @@ class DetectionData:
 
 def read_detection(splits: dict[str, Split], classes: Sequence[str] | None = None) -> DetectionData:
     """Refuses with every fault at once. `classes` default to those of the first split."""
-    faults, files, notes = Faults(), {}, []
+    faults, wholes, files, notes = Faults(), {}, {}, []
     images: list[ImageFacts] = []
-    read = cache(read_coco)  # a hold-out takes two splits from one file
     for index, (name, split) in enumerate(splits.items()):
+        assert split.labels
         with faults.collecting():
-            whole = read(split.labels, split.images)
+            if split.labels not in wholes:  # a hold-out takes two splits from one file
+                whole = wholes[split.labels] = read_coco(split.labels, split.images)
+                faults.add(whole.faults, whole.path)
+                readable, unusable = check_images(whole.images, split.images)
+                faults.add(unusable, whole.path)
+                images += readable
+            whole = wholes[split.labels]
             file = files[name] = whole.part(split.part)
             if classes is None and index == 0 and not file.faults:
                 classes = list(file.categories.values())
-            found = file.faults + (file.unknown_classes(classes) if classes else [])
-            faults.add(found or _emptiness(name, file, whole), file.path)
-            readable, unusable = check_images(whole.images, split.images)
-            faults.add(unusable, file.path)
-            images += readable
+            faults.add(file.unknown_classes(classes) if classes else [], file.path)
+            faults.add([] if file.faults else _emptiness(name, file, whole), file.path)
             notes += file.notes
             if split.part == "val":
                 notes.append(describe_hold_out(len(file.images), len(whole.images), split.root))

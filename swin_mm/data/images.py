@@ -46,7 +46,7 @@ def read_image(path: Path, value_range: Sequence[int] | None = None) -> NDArray[
     return np.interp(np.arange(2**16), (black, white), (0, 255)).round().astype(np.uint8)[pixels]
 
 
-def inspect_images(paths: Sequence[Path], folder: Path) -> list[ImageFacts | str]:
+def inspect_images(paths: Sequence[Path | str], folder: Path) -> list[ImageFacts | str]:
     """Each image's facts, or why it cannot be read."""
     findings = inspect_files(paths, _facts, folder, "images")
     return [found if isinstance(found, str) else ImageFacts(*found) for found in findings]

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 from platformdirs import user_cache_path
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from swin_mm.errors import UserError
 
@@ -21,24 +21,24 @@ _MOST_THREADS = 16  # each holds a decoded image
 
 
 def inspect_files(
-    paths: Sequence[Path], inspect: Callable[[Path], Sequence[Any]], folder: Path, kind: str
+    paths: Sequence[Path | str], inspect: Callable[[Path], Sequence[Any]], folder: Path, kind: str
 ) -> list[Any]:
     """For each path, what `inspect` returns (plain data), or the message of its `UserError`.
 
     Sound files are remembered under `folder` and `kind`, until they change.
     """
 
-    def attempt(path: Path) -> Sequence[Any] | str:
+    def attempt(path: str) -> Sequence[Any] | str:
         try:
-            return inspect(path)
+            return inspect(Path(path))
         except UserError as error:
             return str(error)
 
-    stamps = {path: _stamp(path) for path in paths}
+    stamps = {path: _stamp(path) for path in map(str, paths)}
     findings = {}
     with _cache(folder, kind) as cache:
         for path, stamp in stamps.items():
-            if (entry := cache.get(str(path))) and entry[0] == stamp:
+            if (entry := cache.get(path)) and entry[0] == stamp:
                 findings[path] = entry[1]
         new = [path for path in stamps if path not in findings]
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
@@ -46,20 +46,20 @@ def inspect_files(
             for path, found in zip(new, _progress(pool.map(attempt, new), new, kind), strict=True):
                 findings[path] = found
                 if not isinstance(found, str):
-                    cache[str(path)] = [stamps[path], found]
+                    cache[path] = [stamps[path], found]
         finally:
             pool.shutdown(cancel_futures=True)
-    return [findings[path] for path in paths]
+    return [findings[str(path)] for path in paths]
 
 
-def _progress(findings: Iterator[Any], paths: Sequence[Path], kind: str) -> Iterator[Any]:
+def _progress(findings: Iterator[Any], paths: Sequence[str], kind: str) -> Iterator[Any]:
     interval = 0.1 if sys.stderr.isatty() else 10
     return iter(tqdm(findings, f"Checking {kind}", len(paths), delay=1, mininterval=interval))
 
 
-def _stamp(path: Path) -> list[int] | None:
+def _stamp(path: str) -> list[int] | None:
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116
     except (OSError, ValueError):
         return None
     # Copying and unzipping can keep a file's mtime, but never its ctime.

@@ -101,10 +101,12 @@ def read_labels(path: Path, coding: LabelCoding) -> NDArray[np.uint8]:
 
 def inspect_maps(paths: Sequence[Path], folder: Path) -> list[MapFacts | str]:
     """Each map's facts, or why it cannot be read."""
-    return [
-        found if isinstance(found, str) else MapFacts(*found[:2], [Shade(*s) for s in found[2]])
-        for found in inspect_files(paths, _facts, folder, "label maps")
-    ]
+
+    def restored(width: int, height: int, shades: list[list]) -> MapFacts:
+        return MapFacts(width, height, [Shade(*shade) for shade in shades])
+
+    findings = inspect_files(paths, _facts, folder, "label maps")
+    return [found if isinstance(found, str) else restored(*found) for found in findings]
 
 
 def pack_colour(channels: Iterable[int]) -> int:

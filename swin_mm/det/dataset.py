@@ -67,7 +67,7 @@ class CheckedCocoDataset(CocoDataset):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         if "data_bytes" in state:
             self.data_bytes = state["data_bytes"].numpy()
 
