@@ -115,7 +115,7 @@ def test_crowded_images_are_detected_and_scored_in_full(scenes, edit, capsys):
         assert cfg.model.test_cfg.rcnn.max_per_img == 500
         assert cfg.model.test_cfg.rpn.max_per_img == cfg.model.test_cfg.rpn.nms_pre == 2000
     assert score_ground_truth(cfg, "test") == (1, 1)
-    assert "up to 300 objects here" in capsys.readouterr().out
+    assert "300 objects in one" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("trained_cap", "expected"), [(500, 500), (100, 300)])

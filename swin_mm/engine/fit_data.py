@@ -109,10 +109,12 @@ def _own_meta(file: CocoFile) -> Meta:
 def _fit_coco(cfg: Config, data: DetectionData, stages: dict[str, str], meta: Meta) -> None:
     trained_cap = meta.get("max_detections", COCO_MAX_DETECTIONS)
     most_objects = data.most_objects()
-    cap = max(detection_cap(most_objects), trained_cap)
+    own_cap = detection_cap(most_objects)
+    cap = max(own_cap, trained_cap)
     if cap > COCO_MAX_DETECTIONS:
+        crowds = f"{most_objects} objects in one" if cap == own_cap else "as in training"
         data.notes.append(
-            f"For crowded images (up to {most_objects} objects here), the model reports up to "
+            f"For crowded images ({crowds}), the model reports up to "
             f"{fit_crowds(cfg, cap, trained_cap)} objects and AP counts up to {cap}, not COCO's 100"
         )
     for stage, name in stages.items():
