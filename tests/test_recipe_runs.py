@@ -18,7 +18,6 @@ from swin_mm.engine.training import TrainOptions, plan_training, train
 from swin_mm.errors import UserError
 
 HTCPP = "htcpp_swin_b_coco"
-pytestmark = pytest.mark.filterwarnings("ignore:Training without the semantic branch")
 
 
 def options(data, image_size=128):
@@ -109,10 +108,10 @@ def test_the_semantic_branch_learns_from_stuff_maps(scenes, stuff_maps, capsys):
 
 
 @pytest.mark.parametrize("folder", ["other", "stuffthingmaps/val2017", "stuffthingmaps/images"])
-def test_without_stuff_maps_the_branch_goes_and_a_message_says_so(scenes, folder):
+def test_without_stuff_maps_the_branch_goes_and_a_message_says_so(scenes, folder, capsys):
     (scenes / folder).mkdir(parents=True)
-    with pytest.warns(UserWarning, match="without the semantic branch.*stuffthingmaps"):
-        cfg, _ = plan_training(HTCPP, options(scenes))
+    cfg, _ = plan_training(HTCPP, options(scenes))
+    assert "without its semantic branch" in capsys.readouterr().out
     assert cfg.model.roi_head.semantic_head is None
 
 
@@ -120,6 +119,33 @@ def test_stuff_maps_for_only_some_images_are_refused(scenes, stuff_maps):
     stuff_maps[1].unlink()
     with pytest.raises(UserError, match=f"(?s)only some.*{stuff_maps[1].name}"):
         plan_training(HTCPP, options(scenes))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda image: image.resize((9, 7)), "is 9×7"),
+        (lambda image: image.point(lambda _: 183), "label 183"),
+        (lambda image: image.convert("P"), "8-bit grey"),
+        (lambda image: image.convert("RGB"), "8-bit grey"),
+    ],
+)
+def test_faulty_stuff_maps_are_refused_before_training(scenes, stuff_maps, spoil, words):
+    spoil(Image.open(stuff_maps[2])).save(stuff_maps[2])
+    with pytest.raises(UserError, match=f"{stuff_maps[2].name}.*{words}"):
+        plan_training(HTCPP, options(scenes))
+
+
+def test_a_runs_config_finds_the_test_split_and_writes_its_results(scenes, capsys):
+    file = json.loads((scenes / "val.json").read_text())
+    (scenes / "test.json").write_text(json.dumps(file | {"annotations": []}))
+    train(write_small("mask_rcnn_swin_t_coco"), options(scenes))
+    assert main(["test", "run/config.py", "run/last.pth", "--split", "test", "--tta"]) == 0
+    assert "The results are in run/test" in capsys.readouterr().out
+    results = json.loads(Path("run/test/results.segm.json").read_text())
+    assert {found["image_id"] for found in results} == {image["id"] for image in file["images"]}
+    assert main(["test", "mask_rcnn_swin_t_coco", "run/last.pth"]) == 1
+    assert "There is no dataset in" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

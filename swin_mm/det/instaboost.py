@@ -53,14 +53,15 @@ class BitmapInstaBoost(BaseTransform):
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         if not len(results["gt_masks"]) or np.random.rand() >= self.prob:
             return results
-        self._move_objects(results)
+        if isinstance(results["gt_masks"], BitmapMasks):  # as polygons, they are too many to paint
+            self._move_objects(results)
         if np.random.rand() < self.color_prob:
             results["img"] = _jitter_colours(results["img"])
         return results
 
     def _move_objects(self, results: dict[str, Any]) -> None:
         image, stuff = results["img"], results.get("gt_seg_map")
-        masks = results["gt_masks"].to_ndarray().astype(np.uint8, copy=False)
+        masks = results["gt_masks"].masks.astype(np.uint8, copy=False)
         boxes = results["gt_bboxes"].tensor
         moves = ~results["gt_ignore_flags"] & masks.any(axis=(1, 2))
         if not moves.any():

@@ -1,13 +1,14 @@
 """Fitting a model's heads to the labels that a dataset has."""
 
-import warnings
+import os
 from pathlib import Path
+from typing import Any
 
 from mmengine.config import Config
 from mmengine.registry import DATASETS, init_default_scope
 
+from swin_mm.data.stuff_maps import StuffMap, check_stuff_maps
 from swin_mm.engine.config import nested_dicts
-from swin_mm.errors import refuse_if_any
 
 _STUFF_FOLDER = "stuffthingmaps"
 
@@ -55,30 +56,28 @@ def fit_semantic_branch(cfg: Config, root: Path) -> None:
 
     Called once `cfg`'s dataloaders point at `root`.
     """
-    if not _semantic_head(cfg):
+    if not (head := _semantic_head(cfg)):
         return
     dataset = cfg.train_dataloader.dataset
     folder = (root / _STUFF_FOLDER / Path(dataset.data_prefix.img).name).absolute()
     dataset.data_prefix.seg = str(folder)
-    pairs = _images_and_maps(cfg) if folder.is_dir() else []
-    missing = [f"{image} has no map {stuff}" for image, stuff in pairs if not stuff.is_file()]
-    if len(missing) == len(pairs):
-        remove_semantic_branch(cfg)
-        warnings.warn(
-            f"Training without the semantic branch: there are no stuff maps of the training "
-            f"images in {folder}",
-            stacklevel=1,
-        )
+    maps = _wanted_maps(cfg) if folder.is_dir() else []
+    if any(stuff.path.is_file() for stuff in maps):
+        check_stuff_maps(maps, folder, head["num_classes"])
         return
-    refuse_if_any(missing, f"{folder}, with maps for only some of the training images,")
+    remove_semantic_branch(cfg)
+    if os.environ.get("RANK", "0") == "0":
+        print(f"{folder} has no maps, so the model is trained without its semantic branch")
 
 
-def _semantic_head(cfg: Config) -> dict | None:
+def _semantic_head(cfg: Config) -> dict[str, Any] | None:
     return (cfg.model.get("roi_head") or {}).get("semantic_head")
 
 
-def _images_and_maps(cfg: Config) -> list[tuple[Path, Path]]:
+def _wanted_maps(cfg: Config) -> list[StuffMap]:
     init_default_scope(cfg.default_scope)
     dataset = DATASETS.build(cfg.train_dataloader.dataset)
-    records = map(dataset.get_data_info, range(len(dataset)))
-    return [(Path(record["img_path"]), Path(record["seg_map_path"])) for record in records]
+    return [
+        StuffMap(Path(image["seg_map_path"]), image["img_path"], image["width"], image["height"])
+        for image in map(dataset.get_data_info, range(len(dataset)))
+    ]

@@ -19,6 +19,7 @@ from swin_mm.engine.runner import SwinRunner
 from swin_mm.errors import UserError
 
 _TRAINING_KEYS = ("train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler")
+_OPTIONAL_HEADS = {"mask_head": remove_mask_head, "semantic_head": remove_semantic_branch}
 
 
 def score_checkpoint(
@@ -31,13 +32,20 @@ def score_checkpoint(
     split: str = "val",
     tta: bool = False,
 ) -> dict[str, float]:
-    """Score `checkpoint` on the val split, with the classes and image size it was trained with."""
+    """Score `checkpoint` on a split, with the classes and image size it was trained with."""
     path = find_config(config)
     cfg = load_config(path)
-    _fit_to_checkpoint(cfg, checkpoint, data, split, cfg_options or {})
-    cfg.update(dict.fromkeys(_TRAINING_KEYS), load_from=str(checkpoint), resume=False)
+    meta, heads = _describe(checkpoint)
+    if meta.get("image_size") and "image_size" not in cfg:
+        fit_image_size(cfg, int(meta["image_size"]))
+    override(cfg, cfg_options or {})  # after that, so that the sizes a user gives are in pixels
     # Its own folder, so that the training run's metrics.json stays that run's.
     cfg.work_dir = str(work_dir or default_work_dir(path, cfg) / "test")
+    for head, remove in _OPTIONAL_HEADS.items():
+        if head not in heads:
+            remove(cfg)
+    _fit_data(cfg, data, split, _trained_meta(meta), checkpoint)
+    cfg.update(dict.fromkeys(_TRAINING_KEYS), load_from=str(checkpoint), resume=False)
     hooks = [ProgressHook()]
     if tta:
         hooks.append(fit_tta(cfg))
@@ -47,43 +55,45 @@ def score_checkpoint(
     runner = SwinRunner.from_cfg(cfg)
     runner.register_custom_hooks(hooks)
     metrics = runner.test()
-    runner.logger.info(f"All the scores are in {Path(cfg.work_dir, 'metrics.json')}")
+    if metrics:
+        runner.logger.info(f"All the scores are in {Path(cfg.work_dir, 'metrics.json')}")
+    else:
+        runner.logger.info(f"The results are in {cfg.work_dir}")
     if show_dir:
         runner.logger.info(f"The pictures are in {show_dir}")
     return metrics
 
 
-def _fit_to_checkpoint(
-    cfg: Config, checkpoint: Path, data: Path | None, split: str, options: dict[str, Any]
-) -> None:
+def _describe(checkpoint: Path) -> tuple[dict[str, Any], set[str]]:
+    """Its `meta`, and the names of the modules that it has weights for."""
     contents = open_checkpoint(checkpoint)
-    meta = contents["meta"]
-    if meta.get("image_size") and "image_size" not in cfg:
-        fit_image_size(cfg, int(meta["image_size"]))
-    override(cfg, options)  # after that, so that the sizes a user gives are in pixels
-    for head, remove in (
-        ("mask_head", remove_mask_head),
-        ("semantic_head", remove_semantic_branch),
-    ):
-        if not any(head in key for key in contents["state_dict"]):
-            remove(cfg)
+    return contents["meta"], {name for key in contents["state_dict"] for name in key.split(".")}
 
-    trained = _trained_classes(meta)
+
+def _fit_data(
+    cfg: Config, data: Path | None, split: str, trained: dict[str, Any] | None, checkpoint: Path
+) -> None:
+    if not data and split != "val" and "data_folder" in cfg:  # a run's config points at val
+        data = Path(cfg.data_folder)
     if root := data or default_data(cfg):
         fit_test_data(cfg, root, trained, split)
+    elif split != "val":
+        raise UserError(f"--split {split} needs --data, since the config names its own files")
     elif trained:
         for part in nested_dicts(cfg.test_dataloader):
             if "classes" in part and list(part["classes"]) != trained["classes"]:
                 raise UserError(f"{checkpoint} was trained on other classes than the config's")
 
 
-def _trained_classes(meta: dict[str, Any]) -> dict[str, Any] | None:
+def _trained_meta(meta: dict[str, Any]) -> dict[str, Any] | None:
     """Rebuilt from strings and numbers, so that nothing else gets from a file into the config."""
     stored = meta.get("dataset_meta") or {}
     if "classes" not in stored:
         return None
     classes = [str(name) for name in stored["classes"]]
     trained: dict[str, Any] = {"classes": classes, "palette": make_palette(len(classes))}
-    if "category_ids" in stored:
-        trained["category_ids"] = [int(category) for category in stored["category_ids"]]
+    for key in stored.keys() & {"category_ids", "value_range"}:
+        trained[key] = [int(number) for number in stored[key]]
+    if "max_detections" in stored:
+        trained["max_detections"] = int(stored["max_detections"])
     return trained
