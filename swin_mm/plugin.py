@@ -7,7 +7,9 @@ import swin_mm.compat.patches  # isort: skip  (before anything imports mmcv's op
 import swin_mm.backbone
 import swin_mm.det
 import swin_mm.engine.checkpoints
+import swin_mm.engine.loop
 import swin_mm.engine.optimizer
+import swin_mm.engine.plot
 import swin_mm.engine.scores
 import swin_mm.seg
 

@@ -1,6 +1,5 @@
 """Whole runs through the command line, at reduced size."""
 
-import json
 import runpy
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import mmseg
 import pytest
 import torch
 from mmengine.config import Config
+from tiny_runs import CASCADE, MASK_RCNN, UPERNET, read, scores, tiny, train
 
 from swin_mm.cli import main
 from swin_mm.engine.checkpoints import SafeCheckpointHook
@@ -18,38 +18,7 @@ from swin_mm.engine.config import find_config
 from swin_mm.engine.demo import run_demo
 from swin_mm.engine.fit_image_size import fit_image_size
 
-MASK_RCNN, CASCADE, UPERNET = (
-    "mask_rcnn_swin_t_coco",
-    "cascade_swin_t_coco",
-    "upernet_swin_t_ade20k",
-)
 TOOLS = Path(__file__).parents[1] / "tools"
-FEW_BOXES = ["model.test_cfg.rpn.max_per_img=10", "model.test_cfg.rcnn.score_thr=0"]
-FEW_SAMPLES = ["model.train_cfg.rcnn.sampler.num=8"]
-SMALL = {
-    MASK_RCNN: FEW_BOXES + FEW_SAMPLES,
-    CASCADE: FEW_BOXES + [f"model.train_cfg.rcnn.{stage}.sampler.num=8" for stage in range(3)],
-    UPERNET: ["model.decode_head.channels=32"],
-}
-SHALLOW = "model.backbone.depths=1,1,1,1"
-
-
-def train(recipe, data, *flags, work_dir="run", options=()):
-    return main(
-        [
-            *("train", recipe, "--data", str(data), "--work-dir", work_dir, "--no-pretrained"),
-            *("--image-size", "96", "--batch-size", "2", "--seed", "0", *flags),
-            *("--cfg-options", SHALLOW, *SMALL[recipe], *options),
-        ]
-    )
-
-
-def scores(work_dir):
-    return json.loads(Path(work_dir, "metrics.json").read_text())
-
-
-def read(path):
-    return torch.load(path, weights_only=True)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +40,7 @@ def test_trains_on_real_data_and_test_repeats_the_scores(
     assert len(read("run/last.pth")["meta"]["dataset_meta"]["classes"]) == classes
 
     # From the recipe, the classes and image size have to come out of the checkpoint.
-    flags = ["--data", str(data), "--work-dir", "again", "--cfg-options", SHALLOW, *SMALL[recipe]]
+    flags = ["--data", str(data), "--work-dir", "again", "--cfg-options", *tiny(recipe)]
     monkeypatch.setattr(sys, "argv", ["test.py", recipe, "run/last.pth", *flags])
     with pytest.raises(SystemExit, match="0"):
         runpy.run_path(str(TOOLS / "test.py"), run_name="__main__")
@@ -138,6 +107,7 @@ def test_boxes_alone_train_without_the_mask_head(scenes, edit):
         lambda contents: [annotation.pop("segmentation") for annotation in contents["annotations"]]
     )
     assert train(MASK_RCNN, scenes, "--iters", "1") == 0
+    assert train(MASK_RCNN, scenes, "--iters", "1", "--resume") == 0  # with the same flags
     assert "coco/bbox_mAP" in scores("run")
     assert not any("mask" in key for key in [*scores("run"), *read("run/last.pth")["state_dict"]])
 
@@ -184,7 +154,8 @@ def test_stock_scripts_run_a_recipe_and_resume_our_checkpoint(real_data, library
     Path("data/ade/ADEChallengeData2016").symlink_to(real_data.absolute() / "ade20k")
     Path("data/coco").symlink_to(real_data.absolute() / "coco")
     cfg = Config.fromfile(find_config(recipe))
-    cfg.model.backbone.update(init_cfg=None, depths=(1, 1, 1, 1))
+    cfg.model.backbone.init_cfg = None
+    cfg.auto_scale_lr.base_batch_size = 4
     for loader in (cfg.train_dataloader, cfg.val_dataloader):
         loader.dataset.indices = 2
     fit_image_size(cfg, 64)
@@ -192,13 +163,16 @@ def test_stock_scripts_run_a_recipe_and_resume_our_checkpoint(real_data, library
 
     script = Path(library.__file__).parent / ".mim" / "tools" / "train.py"
     length = "train_cfg.max_epochs" if library is mmdet else "train_cfg.max_iters"
-    for steps, flags in ((1, []), (2, ["--resume"])):
-        options = ["--cfg-options", f"{length}={steps}", *SMALL[recipe]]
-        command = [sys.executable, script, "recipe.py", "--work-dir", "run", *flags, *options]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        assert read("run/last.pth")["optimizer"]["state"][0]["step"] == steps
-    assert "resumed epoch" in result.stdout
+    command = [str(script), "recipe.py", "--work-dir", "run", "--cfg-options", *tiny(recipe)]
+    runs = [[*command, f"{length}=1"], [*command, f"{length}=2", "--resume"]]
+    # A fresh process, where only the recipe imports swin_mm's parts; imports are slow, so just one.
+    both = (
+        f"import runpy, sys\nfor sys.argv in {runs}: runpy.run_path(sys.argv[0], {{}}, '__main__')"
+    )
+    result = subprocess.run([sys.executable, "-c", both], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert f"resumed epoch: {int(library is mmdet)}, iter: 1" in result.stdout
+    assert read("run/last.pth")["optimizer"]["state"][0]["step"] == 2
 
 
 def test_the_demo_trains_from_imagenet_weights_in_a_new_folder(capsys):
@@ -216,7 +190,6 @@ def test_the_demo_trains_from_imagenet_weights_in_a_new_folder(capsys):
         (f"train {UPERNET}", ["data/ade", "ADEChallengeData2016.zip"]),
         ("train mask_rcnn", ["mask_rcnn is neither", MASK_RCNN]),
         (f"train {UPERNET} --data scenes", ["scenes has no train split", "masks/train"]),
-        (f"train {UPERNET} --data stripes --batch-size 1", ["at least 2"]),
         (f"train {CASCADE} --data nowhere", ["nowhere: there is no such folder"]),
         (f"train {CASCADE} --resume", ["nothing to resume"]),
         (

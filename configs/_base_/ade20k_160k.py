@@ -6,7 +6,7 @@ default_scope = "mmseg"
 train_dataloader = dict(
     batch_size=2,
     num_workers=2,
-    sampler=dict(type="InfiniteSampler", shuffle=True),
+    sampler=dict(type="DefaultSampler", shuffle=True),
     dataset=dict(
         type="LabelMapDataset",
         data_root="data/ade/ADEChallengeData2016",
@@ -45,7 +45,7 @@ test_dataloader = val_dataloader
 val_evaluator = dict(type="ExactIoUMetric", iou_metrics=["mIoU"])
 test_evaluator = val_evaluator
 
-train_cfg = dict(type="IterBasedTrainLoop", max_iters=160_000, val_interval=16_000)
+train_cfg = dict(type="StepTrainLoop", max_iters=160_000, val_interval=16_000)
 optim_wrapper = dict(optimizer=dict(lr=6e-5, weight_decay=0.01))
 param_scheduler = [
     dict(type="LinearLR", start_factor=1e-6, by_epoch=False, begin=0, end=1500),

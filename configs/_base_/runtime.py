@@ -1,8 +1,8 @@
 # What every recipe shares, whatever its task.
 custom_imports = dict(imports=["swin_mm.plugin"])
 
-# The learning rates are for 16 images per optimizer step. `swin-mm train` reaches that on any
-# number of devices by accumulation; under another runner, use 8 devices.
+# The learning rates are for 16 images per optimizer step. StepTrainLoop reaches that on any
+# number of devices by accumulation.
 auto_scale_lr = dict(enable=False, base_batch_size=16)
 
 optim_wrapper = dict(
@@ -21,8 +21,9 @@ val_cfg = dict(type="ValLoop")
 test_cfg = dict(type="TestLoop")
 default_hooks = dict(
     logger=dict(type="LoggerHook", interval=50),
-    checkpoint=dict(type="SafeCheckpointHook"),
+    checkpoint=dict(type="SafeCheckpointHook", minutes=15),
     scores=dict(type="ScoreFileHook"),
+    plot=dict(type="PlotHook"),
 )
 env_cfg = dict(
     cudnn_benchmark=False,

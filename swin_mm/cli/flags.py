@@ -1,7 +1,8 @@
 """What the commands' flags have in common."""
 
 import math
-from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+import os
+from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,17 @@ class _ConfigOptions(Action):
             DictAction([], self.dest)(parser, namespace, values)
         except (ValueError, AssertionError):
             parser.error(f"--cfg-options takes KEY=VALUE pairs, not {' '.join(values)}")
+
+
+class _Launcher(Action):
+    """Only a check: the runner finds torchrun's processes in the environment."""
+
+    def __call__(self, parser: ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+        if "LOCAL_RANK" not in os.environ:
+            parser.error(
+                "--launcher pytorch is for runs that torchrun starts, as in: "
+                "torchrun --nproc-per-node 2 -m swin_mm.cli train ..."
+            )
 
 
 def integer_in(lowest: int, highest: float = math.inf) -> Callable[[str], int]:
@@ -40,6 +52,13 @@ def add_run_flags(parser: ArgumentParser, work_dir_help: str) -> None:
     add("config", metavar="CONFIG", help="a file, or a recipe such as mask_rcnn_swin_t_coco")
     add("--data", type=Path, metavar="DIR", help="the dataset (default: data/coco or data/ade)")
     add("--work-dir", type=Path, metavar="DIR", help=work_dir_help)
+    add(
+        "--launcher",
+        action=_Launcher,
+        choices=["pytorch"],
+        default=SUPPRESS,
+        help="this is one of torchrun's processes",
+    )
     add(
         "--cfg-options",
         action=_ConfigOptions,

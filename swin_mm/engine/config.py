@@ -54,6 +54,18 @@ def override(cfg: Config, options: dict[str, Any]) -> None:
         raise UserError(f"--cfg-options do not fit the config: {error}") from error
 
 
+def still_there(cfg: Config, options: dict[str, Any]) -> dict[str, Any]:
+    """The options that are not about a part which fitting has removed, such as a mask head."""
+
+    def is_removed(key: str) -> bool:
+        part: Any = cfg._cfg_dict
+        for name in key.split(".")[:-1]:
+            part = part.get(name, {}) if isinstance(part, dict) else part
+        return part is None
+
+    return {key: value for key, value in options.items() if not is_removed(key)}
+
+
 def task_of(cfg: Config) -> Task:
     match cfg.get("default_scope"):
         case "mmdet":

@@ -10,7 +10,6 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from swin_mm.engine.scores import headline
-from swin_mm.errors import UserError
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -24,20 +23,17 @@ class ProgressHook(Hook):
         self._losses: list[float] = []
         self._last_line = -math.inf
 
+    def before_train(self, runner: Runner) -> None:
+        if runner.iter:
+            runner.logger.info(f"Resuming after step {runner.iter} of {runner.max_iters}")
+
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         self._losses.append(runner.message_hub.get_scalar("train/loss").current())
-        # A loss scaler skips the odd overflow; without one, the weights are already ruined.
-        if not math.isfinite(self._losses[-1]) and not hasattr(runner.optim_wrapper, "loss_scaler"):
-            images = ", ".join(sample.img_path for sample in data_batch["data_samples"])
-            raise UserError(
-                f"Training diverged: the loss is {self._losses[-1]} on {images}. Try a lower --lr."
-            )
         if not (self._line_is_due() or self.is_last_train_iter(runner)):
             return
-        per_step = runner.cfg.optim_wrapper.get("accumulative_counts", 1)
-        step, steps = (math.ceil(count / per_step) for count in (runner.iter + 1, runner.max_iters))
+        step, steps = runner.iter + 1, runner.max_iters
         epoch = f"epoch {runner.epoch + 1}/{runner.max_epochs}  " if runner.max_epochs > 1 else ""
         rate = runner.message_hub.get_scalar("train/lr").current()
         runner.logger.info(

@@ -14,7 +14,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--load-from", metavar="CKPT", help="start from a whole model's weights")
     add("--resume", action="store_true", help="continue the run in the work dir")
-    add("--batch-size", type=integer_in(1), metavar="N", help="images per optimizer step (16)")
+    add(
+        "--batch-size",
+        type=integer_in(1),
+        metavar="N",
+        help="images per optimizer step, over all devices (16, or fewer for a small dataset)",
+    )
     add("--lr", type=positive_number, metavar="X", help="default: the recipe's × √(batch / 16)")
     length = parser.add_mutually_exclusive_group().add_argument
     length("--epochs", type=integer_in(1), metavar="N", help="rescale the schedule to N epochs")
@@ -27,6 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--seed", type=integer_in(0, _LARGEST_SEED), metavar="N", help="default: a random one")
     add("--no-pretrained", dest="pretrained", action="store_false", help="skip ImageNet weights")
+    add("--tensorboard", action="store_true", help="also log to tensorboard/ in the work dir")
 
 
 def run(config: str, **options: Any) -> None:
