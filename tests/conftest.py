@@ -32,8 +32,9 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
+def in_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SWIN_MM_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     yield
     shutil.rmtree(tmp_path)  # checkpoints are large
 

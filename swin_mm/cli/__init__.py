@@ -1,5 +1,6 @@
 """The `swin-mm` command."""
 
+import io
 import pkgutil
 import sys
 import warnings
@@ -15,6 +16,8 @@ _INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_build_parser().parse_args(argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # class names may be in any script
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             _show_only_our_warnings()

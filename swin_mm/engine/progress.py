@@ -49,7 +49,8 @@ class ProgressHook(Hook):
         self._report_scoring(runner, batch_idx + 1, len(runner.test_dataloader))
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, float] | None = None) -> None:
-        runner.logger.info(headline(metrics or {}) or metrics)
+        if metrics:
+            runner.logger.info(headline(metrics) or metrics)
 
     after_test_epoch = after_val_epoch
 

@@ -30,16 +30,11 @@ def run(folder: Path, as_json: bool, show_dir: Path | None, task: Any) -> None:
         # The names come last, where the width of their script cannot bend the columns.
         print(f"{'train':>14} {'val':>14}")
         for row in zip(train, val, names, strict=True):
-            print(_printable("{:14,} {:14,}  {}".format(*row)))
+            print("{:14,} {:14,}  {}".format(*row))
     for note in data.notes:
-        print(_printable(note), file=remarks)
+        print(note, file=remarks)
     if show_dir:
         from swin_mm.data.samples import save_samples
 
         save_samples(data, show_dir)
         print(f"Sample pictures are in {show_dir}", file=remarks)
-
-
-def _printable(text: str) -> str:
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
