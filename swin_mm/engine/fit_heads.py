@@ -1,6 +1,5 @@
 """Fitting a model's heads to the labels that a dataset has."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from mmengine.registry import DATASETS, init_default_scope
 
 from swin_mm.data.stuff_maps import StuffMap, check_stuff_maps
 from swin_mm.engine.config import nested_dicts
+from swin_mm.engine.processes import is_first_process
 
 _STUFF_FOLDER = "stuffthingmaps"
 
@@ -66,7 +66,7 @@ def fit_semantic_branch(cfg: Config, root: Path) -> None:
         check_stuff_maps(maps, folder, head["num_classes"])
         return
     remove_semantic_branch(cfg)
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_process():
         print(f"{folder} has no maps, so the model is trained without its semantic branch")
 
 
