@@ -47,7 +47,7 @@ def launches(dtype, window, grid, channels=96, heads=3):
             else:
                 shape = [factor * channels for factor in size if factor]
                 weights += [torch.empty(shape), torch.empty(shape[0])]
-        settings = BlockSettings(window, window // 2, 0.18, 1e-5, dtype, None)
+        settings = BlockSettings(window, window // 2, 0.18, 1e-5, dtype, False, None)
         block = BlockPass(x, torch.empty(2, len(x)), BlockWeights(*weights), settings)
         output, *saved = block.forward(save=True)
         block.backward(saved, output)

@@ -7,6 +7,7 @@ from swin_mm import SwinBackbone
 def assert_close(found, expected, tolerance=1e-4, name=""):
     """Within `tolerance` of the largest expected value."""
     limit = tolerance * float(expected.detach().abs().max()) if expected.numel() else 0
+    limit += torch.finfo(torch.float32).tiny  # what leaks through the shift mask is denormal
     torch.testing.assert_close(found, expected, rtol=0, atol=limit, msg=lambda m: f"{name}: {m}")
 
 

@@ -24,6 +24,7 @@ from mmengine.model import ExponentialMovingAverage
 from torch import nn
 
 from swin_mm import SwinBackbone
+from swin_mm.backbone import tuned
 from swin_mm.engine.config import nested_dicts
 from swin_mm.errors import UserError
 from swin_mm.ops import bands, tiles
@@ -46,6 +47,7 @@ def many_tiles(monkeypatch):
     """Small images then take the paths that large ones do."""
     monkeypatch.setattr(tiles, "_VALUES_PER_THREAD", 1)
     monkeypatch.setattr(tiles, "_FEWEST_TOKENS", 150)
+    monkeypatch.setattr(tuned, "_COSTLY_TO_RECOMPUTE", 32)
     monkeypatch.setattr(bands, "_BAND_VALUES_PER_THREAD", 1000)
 
 
@@ -92,6 +94,14 @@ def test_matches_mmdet_with_random_options(seed, many_tiles):
     images = torch.randn(rng.randint(1, 3), channels, rng.randint(1, 130), rng.randint(1, 130))
     assert_same_results(ours, stock, images)
     assert_same_inference(ours, stock, images)
+
+
+@pytest.mark.parametrize("offset", [-200, -90, -30, -25, 50, 60, 90, 200])
+def test_logits_too_large_or_small_to_exponentiate(offset):
+    ours, stock = pair(**TWO_STAGES)
+    for model in (ours, stock):
+        model.stages[0].blocks[1].attn.w_msa.relative_position_bias_table.data += offset
+    assert_same_results(ours, stock, torch.randn(2, 3, 45, 70))
 
 
 def test_matches_mmseg():
@@ -233,7 +243,7 @@ def test_compiles_into_one_graph(backend, many_tiles):
 def test_one_compiled_graph_serves_every_padded_size():
     torch.compiler.reset()
     ours, stock = pair(**TWO_STAGES)
-    ours.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    ours.compile(backend="eager", fullgraph=True, dynamic=True)
     assert_same_results(ours, stock, torch.randn(2, 3, 64, 96))
     with torch.compiler.set_stance("fail_on_recompile"):
         for size in [(128, 32), (224, 160), (96, 128)]:

@@ -70,6 +70,11 @@ def test_a_work_dir_is_complete_and_its_checkpoints_are_plain_data(scenes, edit,
     assert "does not fit this config's model" in capsys.readouterr().err
 
 
+def test_cascade_trains_on_images_smaller_than_its_anchors(scenes):
+    assert train(CASCADE, scenes, "--iters", "1", "--image-size", "32") == 0
+    assert read("run/last.pth")["meta"]["iter"] == 1
+
+
 def test_an_interrupted_run_resumes_its_own_schedule(scenes, monkeypatch, capsys):
     def interrupt(self, runner):
         if runner.epoch == 1:
@@ -187,6 +192,7 @@ def test_the_demo_trains_from_imagenet_weights_in_a_new_folder(capsys):
     ("command", "words"),
     [
         (f"train {CASCADE}", ["data/coco", "train2017.zip", "--data"]),
+        ("train htcpp_swin_b_coco", ["There is no dataset in"]),
         (f"train {UPERNET}", ["data/ade", "ADEChallengeData2016.zip"]),
         ("train mask_rcnn", ["mask_rcnn is neither", MASK_RCNN]),
         (f"train {UPERNET} --data scenes", ["scenes has no train split", "masks/train"]),

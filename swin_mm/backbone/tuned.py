@@ -16,6 +16,8 @@ from swin_mm.ops.linear import compute_dtype, differentiable_linear
 from swin_mm.ops.tiles import tokens_per_tile
 from swin_mm.ops.windows import pad_to_multiple
 
+# The width from which the MLP's hidden layer costs a CPU more to recompute than to keep.
+_COSTLY_TO_RECOMPUTE = 384
 _KNOWN_LAYERS = (ShiftedWindowAttention, WindowAttention, FeedForward, nn.Sequential, nn.Conv2d)
 
 
@@ -78,14 +80,15 @@ class TunedBlock(SwinBlock):
         if self.drop_path.training and self.drop_path.drop_prob:
             # The same two draws as the plain block makes, so that a seed gives the same run.
             branch_scales = torch.stack([self.drop_path(x.new_ones(x.shape[0])) for _ in range(2)])
+        keeps_hidden = x.is_cpu and attention.proj.out_features >= _COSTLY_TO_RECOMPUTE
         settings = BlockSettings(
             *(self.attn.window, self.attn.shift, attention.scale, self.norm1.eps),
-            *(compute_dtype(x), self._tile_tokens(x)),
+            *(compute_dtype(x), keeps_hidden, self._tile_tokens(x)),
         )
         return fused_block(x, branch_scales, BlockWeights(*weights), settings)
 
     def _tile_tokens(self, x: Tensor) -> int | None:
-        return tokens_per_tile(x)
+        return tokens_per_tile(x, compute_dtype(x))
 
 
 @torch.compiler.assume_constant_result
@@ -127,10 +130,19 @@ class TunedMerging(PatchMerging):
         if self.stride != 2 or not _runs_in_bands(x, *self.children()):
             return super().forward(x)
 
+        # Whole tokens side by side are far cheaper to gather than OpenMMLab's interleaved
+        # channels, so the weights are reordered instead.
+        norm: Any = self.norm
+        gain, bias, weight = (
+            tensor.unflatten(-1, (-1, 4)).mT.flatten(-2)
+            for tensor in (norm.weight, norm.bias, self.reduction.weight.to(compute_dtype(x)))
+        )
+
         def merge(band: Tensor) -> Tensor:
-            cells = F.pixel_unshuffle(pad_to_multiple(band, 2).permute(0, 3, 1, 2), 2)
+            band = pad_to_multiple(band, 2)
+            cells = band.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).transpose(2, 3).flatten(3)
             return differentiable_linear(
-                self.norm(cells.permute(0, 2, 3, 1)), self.reduction.weight
+                F.layer_norm(cells, gain.shape, gain, bias, norm.eps), weight
             )
 
         return in_bands(merge, x, 2, row_dims=(1, 1))

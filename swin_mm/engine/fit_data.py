@@ -1,6 +1,5 @@
 """Pointing a config at a dataset, and at that dataset's classes."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,13 @@ from swin_mm.data.semantic import SemanticData, read_semantic
 from swin_mm.det.metric import COCO_MAX_DETECTIONS
 from swin_mm.engine.config import RECIPES, load_config, task_of
 from swin_mm.engine.fit_crowds import detection_cap, fit_crowds
-from swin_mm.engine.fit_heads import predicts_masks, remove_mask_head, set_class_count
+from swin_mm.engine.fit_heads import (
+    allow_small_images,
+    predicts_masks,
+    remove_mask_head,
+    set_class_count,
+)
+from swin_mm.engine.processes import is_first_process
 from swin_mm.errors import UserError, refuse_if_any
 
 type Meta = dict[str, Any]
@@ -42,18 +47,21 @@ def default_data(cfg: Config) -> Path | None:
     """The folder of the recipe's own dataset, or None if `cfg` names other data."""
     base, folder, download = _DEFAULT_DATA[task_of(cfg)]
     recipe = load_config(RECIPES / "_base_" / base)
-    for loader in ("train_dataloader", "val_dataloader", "test_dataloader"):
-        for key in ("type", "data_root", "ann_file", "data_prefix", "metainfo"):
-            if (cfg.get(loader) or {}).get("dataset", {}).get(key) != recipe[loader].dataset.get(
-                key
-            ):
-                return None
+    if any(_source(cfg, stage) != _source(recipe, stage) for stage in _TRAINING_STAGES):
+        return None
     if not folder.is_dir():
         raise UserError(
             f"There is no dataset in {folder.absolute()}. {download} and unzip there, or pass "
             "--data DIR to use your own."
         )
     return folder
+
+
+def _source(cfg: Config, stage: str) -> list[object]:
+    dataset = (cfg.get(f"{stage}_dataloader") or {}).get("dataset", {})
+    # HTC++'s stuff maps come on top of the same data.
+    folders = {key: path for key, path in dataset.get("data_prefix", {}).items() if key != "seg"}
+    return [folders, *map(dataset.get, ("type", "data_root", "ann_file", "metainfo"))]
 
 
 def fit_training_data(cfg: Config, root: Path) -> int:
@@ -80,6 +88,7 @@ def fit_training_data(cfg: Config, root: Path) -> int:
         return len({annotation["image_id"] for annotation in file.annotations})
     # The COCO recipe skips images without objects. In a user's data they teach what to leave.
     cfg.train_dataloader.dataset.filter_cfg = None
+    allow_small_images(cfg)
     return len(file.images)
 
 
@@ -197,8 +206,8 @@ def _fit_shared(
         if part := data.splits[name].part:
             dataset.hold_out_part = part
     set_class_count(cfg, len(meta["classes"]))
-    # There is no log yet, and under torchrun no process group.
-    if data.notes and os.environ.get("RANK", "0") == "0":
+    # There is no log yet.
+    if data.notes and is_first_process():
         print(*data.notes, sep="\n", flush=True)
 
 

@@ -41,6 +41,12 @@ def set_class_count(cfg: Config, count: int) -> None:
             part["num_classes"] = count
 
 
+def allow_small_images(cfg: Config) -> None:
+    """Cascade's RPN learns only from anchors inside the image, and fails if there are none."""
+    if rpn := (cfg.model.get("train_cfg") or {}).get("rpn"):
+        rpn["allowed_border"] = -1
+
+
 def remove_semantic_branch(cfg: Config) -> None:
     if not _semantic_head(cfg):
         return

@@ -5,6 +5,7 @@ from typing import Any
 from mmengine.config import Config
 
 from swin_mm.engine.config import nested_dicts, task_of
+from swin_mm.engine.fit_heads import allow_small_images
 from swin_mm.errors import UserError
 
 _SIZE_KEYS = {"scale", "scales", "crop_size", "size"}
@@ -12,7 +13,7 @@ _SIZE_KEYS = {"scale", "scales", "crop_size", "size"}
 
 def fit_image_size(cfg: Config, size: int) -> None:
     """Make `size` the long side of a detector's input, or the side of a segmentor's crop."""
-    factor = size / _current_size(cfg)
+    factor = size / current_size(cfg)
     loaders = [cfg.get(f"{stage}_dataloader") for stage in ("train", "val", "test")]
     pipelines = [part["pipeline"] for part in nested_dicts(loaders) if "pipeline" in part]
     owners = [pipelines, cfg.model.data_preprocessor, cfg.get("tta"), cfg.get("tta_pipeline")]
@@ -21,6 +22,8 @@ def fit_image_size(cfg: Config, size: int) -> None:
     for step in steps.values():
         for key in step.keys() & _SIZE_KEYS:
             step[key] = _scaled(step[key], factor)
+    if factor < 1:
+        allow_small_images(cfg)
     cfg.image_size = size  # checkpoints record it, so that `test` can follow
 
 
@@ -32,7 +35,7 @@ def size_at_test(cfg: Config) -> tuple[int, int]:
     return max(sizes, key=max)
 
 
-def _current_size(cfg: Config) -> int:
+def current_size(cfg: Config) -> int:
     if task_of(cfg) == "detection":
         return max(size_at_test(cfg))
     if crop := cfg.model.data_preprocessor.get("size"):

@@ -8,7 +8,7 @@ from mmengine.config import Config
 
 from swin_mm.engine.checkpoints import LAST
 from swin_mm.engine.fit_heads import predicts_masks
-from swin_mm.engine.fit_image_size import _current_size
+from swin_mm.engine.fit_image_size import current_size
 from swin_mm.errors import UserError
 
 # The CPU's allocators share no exception type, and a data worker's errors arrive as text.
@@ -49,6 +49,6 @@ def memory_advice(error: Exception, cfg: Config, stage: str) -> str:
         )
     if stage != "test":
         with suppress(UserError):  # a pipeline without sizes
-            size = max(round(_current_size(cfg) * 0.7), 32)
+            size = max(round(current_size(cfg) * 0.7), 32)
             lines.append(f"To halve the pixels, add: {resume}--image-size {size}")
     return "\n  ".join(lines)

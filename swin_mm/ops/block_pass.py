@@ -18,7 +18,7 @@ from swin_mm.ops.tile_attention import tile_sections
 from swin_mm.ops.torch_norm import TorchNorm, add_branch
 from swin_mm.ops.windows import WindowGrid
 
-SAVED_PER_SECTION = 4
+SAVED_PER_SECTION = 5
 
 
 class BlockWeights(NamedTuple):
@@ -43,6 +43,7 @@ class BlockSettings(NamedTuple):
     scale: float
     norm_eps: float
     dtype: torch.dtype  # of the matrix products
+    keeps_hidden: bool  # the MLP's hidden layer, which backward otherwise recomputes
     # Tiles of this many tokens in PyTorch, or None for the whole grid in Triton.
     tile_tokens: int | None
 
@@ -96,7 +97,7 @@ class BlockPass:
     ) -> None:
         batch, height, width, channels = self.shape = x.shape
         self.rows = x.contiguous().view(-1, channels)
-        self.dtype = settings.dtype
+        self.dtype, self.keeps_hidden = settings.dtype, settings.keeps_hidden
         self.factors = None
         if branch_scales is not None:
             self.factors = branch_scales.repeat_interleave(height * width, dim=1)[..., None]
@@ -136,10 +137,16 @@ class BlockPass:
             attended, memo = section.attend(qkv)
             branch = linear(attended, *self.linears["proj"])
             middle, normed = self.norms["norm2"].forward(before, branch, attention_factors)
-            branch = linear(linear_gelu(normed, *self.linears["fc1"]), *self.linears["fc2"])
+            if save and self.keeps_hidden:
+                hidden = linear(normed, *self.linears["fc1"])
+                activated = F.gelu(hidden)
+            else:
+                hidden = normed.new_empty(len(normed), 0)
+                activated = linear_gelu(normed, *self.linears["fc1"])
+            branch = linear(activated, *self.linears["fc2"])
             output = section.place(add_branch(middle, branch, mlp_factors), output)
             if save:
-                saved += (qkv, attended, memo, middle)
+                saved += (qkv, attended, memo, middle, hidden)
         return [output.view(self.shape), *saved]
 
     def backward(self, saved: Sequence[Tensor], grad_output: Tensor) -> list[Tensor]:
@@ -147,16 +154,19 @@ class BlockPass:
         grad_rows = grad_output.contiguous().view_as(self.rows)
         grad_x = torch.empty_like(self.rows)
         for section, kept in zip(self.sections, batched(saved, SAVED_PER_SECTION), strict=True):
-            qkv, attended, memo, middle = kept
+            qkv, attended, memo, middle, hidden = kept
             attention_factors, mlp_factors = self._factors(section)
-            grad = self._mlp_backward(middle, section.take(grad_rows), mlp_factors)
+            grad = self._mlp_backward(middle, hidden, section.take(grad_rows), mlp_factors)
             grad = self._attention_backward(section, qkv, attended, memo, grad, attention_factors)
             grad_x = section.place(grad, grad_x)
         return [grad_x.view(self.shape), *(self.grads[name] for name in BlockWeights._fields)]
 
-    def _mlp_backward(self, x: Tensor, residual: Tensor, factors: Tensor | None) -> Tensor:
+    def _mlp_backward(
+        self, x: Tensor, hidden: Tensor, residual: Tensor, factors: Tensor | None
+    ) -> Tensor:
         _, normed = self.norms["norm2"].forward(x)
-        hidden = linear(normed, *self.linears["fc1"])
+        if not self.keeps_hidden:
+            hidden = linear(normed, *self.linears["fc1"])
         grad = self._linear_backward("fc2", F.gelu(hidden), _scaled(residual, factors))
         grad = torch.ops.aten.gelu_backward.grad_input(grad, hidden, grad_input=grad)
         return self._norm_backward("norm2", x, self._linear_backward("fc1", normed, grad), residual)

@@ -70,7 +70,7 @@ def _block_pass(
 # saved matrices are joined. Eager calls skip that, and the dispatcher's time.
 _PASS_SCHEMA = (
     "Tensor x, Tensor? branch_scales, Tensor[] weights, int window, int shift, float scale, "
-    "float norm_eps, ScalarType dtype, int? tile_tokens"
+    "float norm_eps, ScalarType dtype, bool keeps_hidden, int? tile_tokens"
 )
 
 
@@ -93,12 +93,15 @@ def _(
 ) -> list[Tensor]:
     settings = BlockSettings(*values)
     tokens, channels = x.shape[0] * x.shape[1] * x.shape[2], x.shape[3]
-    memo_width = 0 if settings.tile_tokens else len(BlockWeights(*weights).position_bias)
+    named = BlockWeights(*weights)
+    memo_width = 0 if settings.tile_tokens else named.position_bias.shape[0]
+    hidden_width = named.fc1_weight.shape[0] if settings.keeps_hidden else 0
     saved = [
         x.new_empty(tokens, 3 * channels, dtype=settings.dtype),
         x.new_empty(tokens, channels, dtype=settings.dtype),
         x.new_empty(tokens, memo_width, dtype=torch.float32),
         x.new_empty(tokens, channels),
+        x.new_empty(tokens, hidden_width, dtype=settings.dtype),
     ]
     return [x.new_empty(x.shape), *(saved if save else [])]
 

@@ -11,15 +11,17 @@ from torch import Tensor
 
 from swin_mm.ops import windows
 
-# On the CPU: values of the residual stream in a tile, per thread; and the fewest tokens worth a
-# pass over the weights. Elsewhere launches cost more than cache misses, so tiles only bound memory.
+# In float32. On the CPU: values of the residual stream in a tile, per thread; and the fewest tokens
+# worth a pass over the weights. On a GPU, launches cost more than cache misses, so tiles only bound
+# the memory.
 _VALUES_PER_THREAD = 100_000
-_FEWEST_TOKENS = 1024
+_FEWEST_TOKENS = 1100
 _VALUES_ON_A_GPU = 1 << 25
 
 
-def tokens_per_tile(x: Tensor) -> int:
-    return max(_values_per_tile(x.is_cpu) // x.shape[-1], _FEWEST_TOKENS)
+def tokens_per_tile(x: Tensor, dtype: torch.dtype) -> int:
+    in_float32 = max(_values_per_tile(x.is_cpu) // x.shape[-1], _FEWEST_TOKENS)
+    return in_float32 * 4 // dtype.itemsize
 
 
 @torch.compiler.assume_constant_result  # the number of threads cannot be traced
