@@ -21,9 +21,14 @@ _COSTLY_TO_RECOMPUTE = 384
 _KNOWN_LAYERS = (ShiftedWindowAttention, WindowAttention, FeedForward, nn.Sequential, nn.Conv2d)
 
 
+@torch.compiler.assume_constant_result  # traced, torch 2.11 answers True for torch.compile too
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def _can_be_fused(x: Tensor, *layers: nn.Module) -> bool:
     if torch.compiler.is_compiling():
-        is_inspected = torch.compiler.is_exporting()
+        is_inspected = _is_exporting()
     else:
         is_inspected = (
             torch.jit.is_tracing()
