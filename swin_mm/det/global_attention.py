@@ -9,6 +9,8 @@ from mmdet.models import FPN
 from mmdet.registry import MODELS
 from torch import Tensor, nn
 
+from swin_mm.backbone.patches import to_feature_map
+
 _HEAD_WIDTH = 32  # as in every Swin stage
 _MLP_RATIO = 4
 
@@ -36,7 +38,7 @@ class GlobalAttention(nn.Module):
         attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
         x = x + self.drop_path(self.proj(attended))
         x = x + self.drop_path(self.mlp(self.norm2(x)))
-        return self.out_norm(x).mT.reshape(features.shape).contiguous()
+        return to_feature_map(x.unflatten(1, features.shape[2:]), self.out_norm)
 
 
 @MODELS.register_module()

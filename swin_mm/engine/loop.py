@@ -234,7 +234,8 @@ class StepTrainLoop(BaseLoop):
                 wrapper.backward(loss * share)
             for name, value in logged.items():
                 totals[name] += value.detach() * len(samples)
-            images += [(str(sample.get("img_path")), loss.item()) for sample in samples]
+            pass_loss = loss.item()
+            images += [(str(sample.get("img_path")), pass_loss) for sample in samples]
         losses = {name: total / len(images) for name, total in totals.items()}
         dist.all_reduce(losses["loss"], "mean")
         return losses, images
