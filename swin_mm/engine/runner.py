@@ -27,6 +27,8 @@ _RUN_NUMBERS = itertools.count(1)
 
 
 class SwinRunner(Runner):
+    opened_checkpoint: dict[str, Any] | None = None  # `load_from`, if the caller has read it
+
     # mmengine keeps one logger, message hub, scope and visualizer per name for the whole process,
     # so each run needs names of its own.
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -95,7 +97,8 @@ class SwinRunner(Runner):
         super()._init_model_weights()
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint = open_checkpoint(filename)
+        checkpoint = self.opened_checkpoint or open_checkpoint(filename)
+        self.opened_checkpoint = None
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
         is_new_run = not self._resume and self._train_loop is not None
         classes = self.train_dataloader.dataset.metainfo.get("classes", ()) if is_new_run else ()

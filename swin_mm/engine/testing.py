@@ -6,20 +6,17 @@ from typing import Any
 from mmengine.config import Config
 
 import swin_mm.plugin  # noqa: F401
-from swin_mm.data.palette import make_palette
-from swin_mm.engine.config import default_work_dir, find_config, load_config, nested_dicts, override
+from swin_mm.engine.config import default_work_dir, find_config, load_config, nested_dicts
 from swin_mm.engine.fit_data import default_data, fit_test_data
-from swin_mm.engine.fit_heads import remove_mask_head, remove_semantic_branch
-from swin_mm.engine.fit_image_size import fit_image_size
 from swin_mm.engine.fit_tta import fit_tta
 from swin_mm.engine.loading import open_checkpoint
 from swin_mm.engine.pictures import PictureHook
 from swin_mm.engine.progress import ProgressHook
 from swin_mm.engine.runner import SwinRunner
+from swin_mm.engine.trained import fit_checkpoint, trained_meta
 from swin_mm.errors import UserError
 
 _TRAINING_KEYS = ("train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler")
-_OPTIONAL_HEADS = {"mask_head": remove_mask_head, "semantic_head": remove_semantic_branch}
 
 
 def score_checkpoint(
@@ -35,16 +32,11 @@ def score_checkpoint(
     """Score `checkpoint` on a split, with the classes and image size it was trained with."""
     path = find_config(config)
     cfg = load_config(path)
-    meta, heads = _describe(checkpoint)
-    if meta.get("image_size") and "image_size" not in cfg:
-        fit_image_size(cfg, int(meta["image_size"]))
-    override(cfg, cfg_options or {})  # after that, so that the sizes a user gives are in pixels
+    contents = open_checkpoint(checkpoint)
+    fit_checkpoint(cfg, contents, cfg_options or {})
     # Its own folder, so that the training run's metrics.json stays that run's.
     cfg.work_dir = str(work_dir or default_work_dir(path, cfg) / "test")
-    for head, remove in _OPTIONAL_HEADS.items():
-        if head not in heads:
-            remove(cfg)
-    _fit_data(cfg, data, split, _trained_meta(meta), checkpoint)
+    _fit_data(cfg, data, split, trained_meta(contents), checkpoint)
     cfg.update(dict.fromkeys(_TRAINING_KEYS), load_from=str(checkpoint), resume=False)
     hooks = [ProgressHook()]
     if tta:
@@ -54,6 +46,8 @@ def score_checkpoint(
 
     runner = SwinRunner.from_cfg(cfg)
     runner.register_custom_hooks(hooks)
+    runner.opened_checkpoint = contents
+    del contents  # the runner lets go of it once the weights are in the model
     metrics = runner.test()
     if metrics:
         runner.logger.info(f"All the scores are in {Path(cfg.work_dir, 'metrics.json')}")
@@ -62,12 +56,6 @@ def score_checkpoint(
     if show_dir:
         runner.logger.info(f"The pictures are in {show_dir}")
     return metrics
-
-
-def _describe(checkpoint: Path) -> tuple[dict[str, Any], set[str]]:
-    """Its `meta`, and the names of the modules that it has weights for."""
-    contents = open_checkpoint(checkpoint)
-    return contents["meta"], {name for key in contents["state_dict"] for name in key.split(".")}
 
 
 def _fit_data(
@@ -83,17 +71,3 @@ def _fit_data(
         for part in nested_dicts(cfg.test_dataloader):
             if "classes" in part and list(part["classes"]) != trained["classes"]:
                 raise UserError(f"{checkpoint} was trained on other classes than the config's")
-
-
-def _trained_meta(meta: dict[str, Any]) -> dict[str, Any] | None:
-    """Rebuilt from strings and numbers, so that nothing else gets from a file into the config."""
-    stored = meta.get("dataset_meta") or {}
-    if "classes" not in stored:
-        return None
-    classes = [str(name) for name in stored["classes"]]
-    trained: dict[str, Any] = {"classes": classes, "palette": make_palette(len(classes))}
-    for key in stored.keys() & {"category_ids", "value_range"}:
-        trained[key] = [int(number) for number in stored[key]]
-    if "max_detections" in stored:
-        trained["max_detections"] = int(stored["max_detections"])
-    return trained
