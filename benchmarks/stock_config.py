@@ -1,0 +1,37 @@
+"""A config of ours in stock OpenMMLab's own types, for an environment without swin_mm."""
+
+from copy import deepcopy
+from typing import Any
+
+import mmdet.registry
+import mmseg.registry
+from mmengine.config import Config
+
+import swin_mm.plugin  # noqa: F401
+from swin_mm.engine.config import RunConfig, nested_dicts
+from swin_mm.weights.sizes import SIZES
+
+_LIBRARIES = {"mmdet": mmdet.registry, "mmseg": mmseg.registry}
+
+
+def as_stock(cfg: Config) -> RunConfig:
+    """Its model and pipelines: each class of ours becomes the stock one that it extends."""
+    values = deepcopy(cfg.to_dict())
+    del values["custom_imports"]
+    library = _LIBRARIES[cfg.default_scope]
+    for part in nested_dicts(values):
+        name = part.get("type")
+        if name == "SwinBackbone":
+            _as_stock_backbone(part)
+        elif isinstance(name, str) and (
+            found := library.MODELS.get(name) or library.TRANSFORMS.get(name)
+        ):
+            stock = next(base for base in found.__mro__ if "swin_mm" not in base.__module__)
+            if stock is not found:
+                part["type"] = stock.__name__
+    return RunConfig(values)
+
+
+def _as_stock_backbone(backbone: dict[str, Any]) -> None:
+    size = SIZES[backbone.pop("arch", "tiny")]
+    backbone.update(size._asdict() | backbone, type="SwinTransformer", init_cfg=None)
