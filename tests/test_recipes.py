@@ -57,6 +57,8 @@ DEFAULTS = dict(
 )
 STOCK_TYPES = {
     "FastRoIExtractor": "SingleRoIExtractor",
+    "FastMaskHead": "FCNMaskHead",
+    "FastHTCMaskHead": "HTCMaskHead",
     "FastUPerHead": "UPerHead",
     "SoftNMSBBoxHead": "ConvFCBBoxHead",
 }

@@ -15,7 +15,7 @@ model = dict(
             for head in _cascade.bbox_head
         ],
         mask_head=[
-            dict(_cascade.mask_head, type="HTCMaskHead", with_conv_res=stage > 0)
+            dict(_cascade.mask_head, type="FastHTCMaskHead", with_conv_res=stage > 0)
             for stage in range(3)
         ],
         semantic_roi_extractor=dict(_cascade.mask_roi_extractor, featmap_strides=[8]),

@@ -13,8 +13,10 @@ from mmdet.registry import METRICS
 from mmengine.fileio import load
 from mmengine.logging import MMLogger
 from numpy.typing import NDArray
+from torch import Tensor
 
 from swin_mm.det.index import index_coco
+from swin_mm.det.masks import encode_masks
 from swin_mm.errors import UserError
 
 COCO_MAX_DETECTIONS = 100
@@ -48,7 +50,7 @@ class CheckedCocoMetric(CocoMetric):
         if self._coco_api is None:  # not in __init__: the runner supplies the classes after that
             self._coco_api = index_coco(self.ann_file, self.image_folder, self.dataset_meta)
             self.cat_ids = self._coco_api.get_cat_ids()
-        super().process(data_batch, data_samples)
+        super().process(data_batch, list(map(_with_encoded_masks, data_samples)))
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
         predictions = [found for _, found in results]
@@ -98,6 +100,13 @@ class CheckedCocoMetric(CocoMetric):
             if (score := _mean(any_size[..., columns[category]])) >= 0:
                 scores[f"class/{kind}_mAP/{name}"] = score
         return scores
+
+
+def _with_encoded_masks(sample: dict[str, Any]) -> dict[str, Any]:
+    found = sample["pred_instances"]
+    if isinstance(found.get("masks"), Tensor):
+        found = found | {"masks": encode_masks(found["masks"])}
+    return sample | {"pred_instances": found}
 
 
 def _mean(precision: NDArray[np.float64]) -> float:
