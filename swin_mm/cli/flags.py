@@ -47,6 +47,12 @@ def positive_number(text: str) -> float:
     return float(text)
 
 
+def add_amp_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--amp", action="store_true", help="mixed precision: bf16, or fp16 on an older GPU"
+    )
+
+
 def add_run_flags(parser: ArgumentParser, work_dir_help: str) -> None:
     add = parser.add_argument
     add("config", metavar="CONFIG", help="a file, or a recipe such as mask_rcnn_swin_t_coco")

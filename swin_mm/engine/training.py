@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 from mmengine.config import Config
 from mmengine.device import get_device
@@ -28,6 +29,7 @@ from swin_mm.engine.fit_data import default_data, fit_training_data
 from swin_mm.engine.fit_heads import fit_semantic_branch
 from swin_mm.engine.fit_image_size import fit_image_size
 from swin_mm.engine.fit_schedule import fit_schedule
+from swin_mm.engine.precision import use_mixed_precision
 from swin_mm.engine.processes import is_first_process
 from swin_mm.engine.progress import ProgressHook
 from swin_mm.engine.runner import SwinRunner
@@ -37,6 +39,7 @@ from swin_mm.errors import UserError
 _FIXED_FOR_A_RUN = ("optim_wrapper", "param_scheduler", "train_cfg", "auto_scale_lr")
 # These must stay in step with the rest of the schedule, so they are only inputs to the fitting.
 _FITTED_INPUTS = ("base_batch_size", "accumulative_counts", "max_iters", "max_epochs")
+_SHORT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class TrainOptions:
     work_dir: Path | None = None
     load_from: str | None = None
     resume: bool = False
+    amp: bool = False
     batch_size: int | None = None
     lr: float | None = None
     epochs: int | None = None
@@ -64,9 +68,13 @@ def train(config: str | Path, options: TrainOptions) -> Path:
     with _sole_use_of(Path(cfg.work_dir)):
         runner = SwinRunner.from_cfg(cfg)
         runner.register_hook(ProgressHook())
+        dtype = use_mixed_precision(runner.model) if cfg.get("amp") else torch.float32
+        if dtype == torch.float16:  # not in the config, since the run may resume on another device
+            runner.optim_wrapper = {**runner.optim_wrapper, "type": "AmpOptimWrapper"}
         if options.resume:
             runner.resume_from(checkpoint_to_resume(Path(cfg.work_dir)))
-        runner.logger.info(f"Training on {get_device()}: {plan}")
+        precision = f" in {_SHORT_NAMES[dtype]}" if dtype in _SHORT_NAMES else ""
+        runner.logger.info(f"Training on {get_device()}{precision}: {plan}")
         runner.train()
     runner.logger.info(f"The checkpoints, scores, plot and log are in {cfg.work_dir}")
     return Path(cfg.work_dir)
@@ -121,6 +129,8 @@ def _fit(cfg: Config, path: Path, options: TrainOptions) -> str:
         cfg.randomness = {**cfg.get("randomness", {}), "seed": options.seed}
     if not options.pretrained:
         cfg.model.backbone.init_cfg = None
+    if options.amp:
+        cfg.amp = True
     if options.tensorboard:
         cfg.tensorboard = True
     if cfg.get("tensorboard") and not find_spec("tensorboard"):

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from swin_mm.cli.flags import add_run_flags, integer_in, positive_number
+from swin_mm.cli.flags import add_amp_flag, add_run_flags, integer_in, positive_number
 
 _SMALLEST_IMAGE_SIZE = 32  # the backbone's largest stride
 _LARGEST_SEED = 2**31 - 1  # workers add their number to it, and NumPy's seeds have 32 bits
@@ -12,8 +12,13 @@ _LARGEST_SEED = 2**31 - 1  # workers add their number to it, and NumPy's seeds h
 def add_arguments(parser: ArgumentParser) -> None:
     add_run_flags(parser, "default: work_dirs/CONFIG")
     add = parser.add_argument
-    add("--load-from", metavar="CKPT", help="start from a whole model's weights")
+    add(
+        "--load-from",
+        metavar="CKPT",
+        help="start from a model's, backbone's or classifier's weights",
+    )
     add("--resume", action="store_true", help="continue the run in the work dir")
+    add_amp_flag(parser)
     add(
         "--batch-size",
         type=integer_in(1),
