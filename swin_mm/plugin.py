@@ -11,6 +11,7 @@ import swin_mm.engine.loop
 import swin_mm.engine.optimizer
 import swin_mm.engine.plot
 import swin_mm.engine.scores
+import swin_mm.layers
 import swin_mm.seg
 
 for _package in (swin_mm.det, swin_mm.seg):

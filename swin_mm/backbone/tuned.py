@@ -11,6 +11,7 @@ from swin_mm.backbone.patches import PatchEmbedding, PatchMerging, to_feature_ma
 from swin_mm.errors import UserError
 from swin_mm.ops.bands import in_bands
 from swin_mm.ops.block_pass import BlockSettings, BlockWeights
+from swin_mm.ops.eager import is_inspected
 from swin_mm.ops.fused_block import fused_block
 from swin_mm.ops.linear import compute_dtype, differentiable_linear
 from swin_mm.ops.tiles import tokens_per_tile
@@ -21,23 +22,9 @@ _COSTLY_TO_RECOMPUTE = 384
 _KNOWN_LAYERS = (ShiftedWindowAttention, WindowAttention, FeedForward, nn.Sequential, nn.Conv2d)
 
 
-@torch.compiler.assume_constant_result  # traced, torch 2.11 answers True for torch.compile too
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
-
-
 def _can_be_fused(x: Tensor, *layers: nn.Module) -> bool:
-    if torch.compiler.is_compiling():
-        is_inspected = _is_exporting()
-    else:
-        is_inspected = (
-            torch.jit.is_tracing()
-            or torch._C._are_functorch_transforms_active()
-            or torch._C._len_torch_dispatch_stack() > 0
-        )
-    # Exporters, tracers and FLOP counters need to see ordinary operators.
     return (
-        not is_inspected
+        not is_inspected()
         and (x.is_cpu or x.is_cuda)
         and x.numel() > 0
         and all(_can_be_bypassed(layer) for layer in layers)

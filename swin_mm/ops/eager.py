@@ -1,0 +1,24 @@
+"""Whether a fast path may hide its work from torch."""
+
+import torch
+
+
+@torch.compiler.assume_constant_result  # traced, torch 2.11 answers True for torch.compile too
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def is_inspected() -> bool:
+    """Exporters, tracers and FLOP counters need to see ordinary operators."""
+    if torch.compiler.is_compiling():
+        return _is_exporting()
+    return (
+        torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def is_eager() -> bool:
+    """Neither inspected nor compiled."""
+    return not (torch.compiler.is_compiling() or is_inspected())
