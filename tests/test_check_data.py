@@ -123,7 +123,7 @@ def test_it_prints_counts_and_draws_labels_without_torch(stripes):
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert output.splitlines()[2].split() == ["1,560", "1,560", "pixels", "of", "left"]
     picture = np.int16(Image.open("shown/val_1_a.jpg.labels.jpg"))
-    assert picture[300, 150] == pytest.approx([128, 25, 25], abs=3)  # the first colour over black
+    assert picture[100, 100] == pytest.approx([128, 25, 25], abs=3)  # the first colour over black
 
 
 def test_objects_are_drawn_where_they_are(scenes):

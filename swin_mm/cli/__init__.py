@@ -38,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _build_parser() -> ArgumentParser:
     parser = ArgumentParser(
-        prog="swin-mm", description="Train and score Swin Transformer detectors and segmentors."
+        prog="swin-mm",
+        description="Train and run Swin Transformer detectors and segmentors.",
     )
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for found in pkgutil.iter_modules(commands.__path__):

@@ -65,7 +65,11 @@ def add_run_flags(parser: ArgumentParser, work_dir_help: str) -> None:
         default=SUPPRESS,
         help="this is one of torchrun's processes",
     )
-    add(
+    add_cfg_options_flag(parser)
+
+
+def add_cfg_options_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
         "--cfg-options",
         action=_ConfigOptions,
         nargs="+",

@@ -28,7 +28,7 @@ def parse_object(raw: Record, image: Record) -> Record | None:
     outline = raw.get("segmentation")
     if outline and isinstance(outline, dict):
         found["segmentation"] = _runs(outline, image)
-        if not coco_mask.area(_encoded(found, image)):
+        if not coco_mask.area(encode_mask(found, image)):
             return None
     elif outline and any(outline):
         found["segmentation"] = _polygons(outline)
@@ -42,7 +42,7 @@ def parse_object(raw: Record, image: Record) -> Record | None:
         if degrees := _attribute(raw, "rotation"):
             box = _around_turned(box, math.radians(float(degrees)))
     elif "segmentation" in found:
-        box = coco_mask.toBbox(_encoded(found, image)).tolist()
+        box = coco_mask.toBbox(encode_mask(found, image)).tolist()
     elif not box:
         raise ValueError("it has neither a bbox nor a segmentation")
     found["bbox"] = box
@@ -58,14 +58,17 @@ def fit_to_image(annotation: Record, image: Record) -> bool:
         annotation["bbox"] = [x, y, width, height]
     if not 0 < annotation["area"] < math.inf:
         has_mask = "segmentation" in annotation
-        mask_area = float(coco_mask.area(_encoded(annotation, image))) if has_mask else 0
+        mask_area = float(coco_mask.area(encode_mask(annotation, image))) if has_mask else 0
         annotation["area"] = mask_area or width * height
     return width > 0 and height > 0
 
 
-def decode_mask(annotation: Record, image: Record) -> Any:
-    """[height, width] of 0 and 1."""
-    return coco_mask.decode(_encoded(annotation, image))
+def encode_mask(annotation: Record, image: Record) -> Record:
+    """As compressed runs, whatever its form."""
+    outline, size = annotation["segmentation"], (image["height"], image["width"])
+    if isinstance(outline, list):
+        return coco_mask.merge(coco_mask.frPyObjects(outline, *size))
+    return outline if isinstance(outline["counts"], str) else coco_mask.frPyObjects(outline, *size)
 
 
 def _attribute(raw: Record, name: str) -> Any:
@@ -121,13 +124,6 @@ def _runs(outline: Record, image: Record) -> Record:
     if not is_sound:
         raise ValueError("its mask's counts are damaged")
     return {"size": size, "counts": counts}
-
-
-def _encoded(annotation: Record, image: Record) -> Record:
-    outline, size = annotation["segmentation"], (image["height"], image["width"])
-    if isinstance(outline, list):
-        return coco_mask.merge(coco_mask.frPyObjects(outline, *size))
-    return outline if isinstance(outline["counts"], str) else coco_mask.frPyObjects(outline, *size)
 
 
 def _around_turned(box: list[float], angle: float) -> list[float]:

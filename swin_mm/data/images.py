@@ -10,13 +10,15 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from swin_mm.data.inspection import inspect_files
 from swin_mm.data.limits import MOST_IMAGE_BYTES, MOST_PIXELS, read_bytes
 from swin_mm.errors import UserError
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp"})
+
+type ImageSource = str | os.PathLike[str] | NDArray[np.uint8] | NDArray[np.uint16] | Image.Image
 
 
 class ImageFacts(NamedTuple):
@@ -39,11 +41,30 @@ def read_image(path: Path, value_range: Sequence[int] | None = None) -> NDArray[
 
     `value_range` is the 16-bit values that stand for black and white, by default 0 and 65535.
     """
-    pixels = _decode(path)
-    if pixels.dtype == np.uint8:
-        return pixels
-    black, white = value_range or (0, 2**16 - 1)
-    return np.interp(np.arange(2**16), (black, white), (0, 255)).round().astype(np.uint8)[pixels]
+    return _in_8_bits(_decode(path), value_range)
+
+
+def pixels_of(image: ImageSource, value_range: Sequence[int] | None = None) -> NDArray[np.uint8]:
+    """`read_image` of a file, and the same of a PIL image or of a grey, RGB or RGBA array."""
+    if isinstance(image, str | os.PathLike):
+        return read_image(Path(image), value_range)
+    if isinstance(image, Image.Image):
+        image = ImageOps.exif_transpose(image)
+        # Converting would clip grey levels of more than 8 bits.
+        image = np.asarray(image if image.mode[0] in "IF" else image.convert("RGB"))
+    if not isinstance(image, np.ndarray):
+        raise UserError(f"An image is a path, an array or a PIL image, not {type(image).__name__}")
+    channels = image[..., None] if image.ndim == 2 else image
+    is_image = channels.ndim == 3 and channels.shape[2] in (1, 3, 4) and image.size
+    if not is_image or image.dtype.kind != "u" or image.itemsize > 2:
+        raise UserError(
+            "An image is uint8 or uint16, as [height, width] or [height, width, 1, 3 or 4 "
+            f"channels], but this one is {image.dtype} {list(image.shape)}"
+        )
+    if image.shape[0] * image.shape[1] > MOST_PIXELS:
+        raise UserError(f"The image has more than the limit of {MOST_PIXELS:,} pixels")
+    bgr = [0, 0, 0] if channels.shape[2] == 1 else [2, 1, 0]
+    return _in_8_bits(np.dstack([channels[..., index] for index in bgr]), value_range)
 
 
 def inspect_images(paths: Sequence[Path | str], folder: Path) -> list[ImageFacts | str]:
@@ -91,6 +112,13 @@ def _decode(path: Path) -> NDArray:
         if pixels.dtype not in (np.uint8, np.uint16):
             raise ValueError(f"its pixels are {pixels.dtype}. Save it with 8 or 16 bits, unsigned.")
         return pixels
+
+
+def _in_8_bits(pixels: NDArray, value_range: Sequence[int] | None) -> NDArray[np.uint8]:
+    if pixels.dtype == np.uint8:
+        return pixels
+    black, white = value_range or (0, 2**16 - 1)
+    return np.interp(np.arange(2**16), (black, white), (0, 255)).round().astype(np.uint8)[pixels]
 
 
 def _facts(path: Path) -> ImageFacts:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -43,7 +43,8 @@ def inspect_files(
         new = [path for path in stamps if path not in findings]
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
         try:
-            for path, found in zip(new, _progress(pool.map(attempt, new), new, kind), strict=True):
+            results = with_progress(pool.map(attempt, new), f"Checking {kind}", len(new))
+            for path, found in zip(new, results, strict=True):
                 findings[path] = found
                 if not isinstance(found, str):
                     cache[path] = [stamps[path], found]
@@ -52,9 +53,10 @@ def inspect_files(
     return [findings[str(path)] for path in paths]
 
 
-def _progress(findings: Iterator[Any], paths: Sequence[str], kind: str) -> Iterator[Any]:
+def with_progress[T](items: Iterable[T], title: str, count: int, delay: float = 1) -> Iterator[T]:
+    """A bar that appears after `delay` seconds, and does not flood a log file."""
     interval = 0.1 if sys.stderr.isatty() else 10
-    return iter(tqdm(findings, f"Checking {kind}", len(paths), delay=1, mininterval=interval))
+    return iter(tqdm(items, title, count, unit="image", delay=delay, mininterval=interval))
 
 
 def _stamp(path: str) -> list[int] | None:

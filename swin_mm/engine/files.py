@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from swin_mm.errors import UserError
 
 
 @contextmanager
@@ -19,3 +21,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_file(path: Path, contents: bytes) -> None:
+    """For the many small files that can be made again, and so are not worth a flush each."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.write_bytes(contents)
+    except OSError as error:
+        with suppress(OSError):
+            path.unlink()
+        raise UserError(f"Could not write {path}: {error.strerror}") from None

@@ -11,6 +11,7 @@ from swin_mm.engine.fit_data import default_data, fit_test_data
 from swin_mm.engine.fit_tta import fit_tta
 from swin_mm.engine.loading import open_checkpoint
 from swin_mm.engine.pictures import PictureHook
+from swin_mm.engine.precision import use_mixed_precision
 from swin_mm.engine.progress import ProgressHook
 from swin_mm.engine.runner import SwinRunner
 from swin_mm.engine.trained import fit_checkpoint, trained_meta
@@ -28,6 +29,7 @@ def score_checkpoint(
     cfg_options: dict[str, Any] | None = None,
     split: str = "val",
     tta: bool = False,
+    amp: bool = False,
 ) -> dict[str, float]:
     """Score `checkpoint` on a split, with the classes and image size it was trained with."""
     path = find_config(config)
@@ -45,6 +47,8 @@ def score_checkpoint(
         hooks.append(PictureHook(show_dir))
 
     runner = SwinRunner.from_cfg(cfg)
+    if amp:
+        use_mixed_precision(runner.model)
     runner.register_custom_hooks(hooks)
     runner.opened_checkpoint = contents
     del contents  # the runner lets go of it once the weights are in the model

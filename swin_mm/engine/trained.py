@@ -14,6 +14,7 @@ from swin_mm.engine.fit_crowds import fit_crowds
 from swin_mm.engine.fit_heads import remove_mask_head, remove_semantic_branch, set_class_count
 from swin_mm.engine.fit_image_size import fit_image_size
 from swin_mm.engine.loading import load_model, open_checkpoint
+from swin_mm.engine.stored_config import stored_config
 from swin_mm.errors import UserError
 
 _OPTIONAL_HEADS = {"mask_head": remove_mask_head, "semantic_head": remove_semantic_branch}
@@ -27,12 +28,13 @@ class Trained(NamedTuple):
 
 
 def load_trained(
-    config: str | Path, checkpoint: str | Path, cfg_options: dict[str, Any] | None = None
+    config: str | Path | None, checkpoint: str | Path, cfg_options: dict[str, Any] | None = None
 ) -> Trained:
-    """Needs no dataset, and downloads nothing."""
-    cfg = load_config(find_config(config))
-    task_of(cfg)
+    """Needs no dataset, and downloads nothing. With no config, the checkpoint's own is read."""
+    given = None if config is None else load_config(find_config(config))
     contents = open_checkpoint(Path(checkpoint))
+    cfg = stored_config(contents, checkpoint) if given is None else given
+    task_of(cfg)
     meta = trained_meta(contents)
     if meta and (cap := meta.get("max_detections")):
         fit_crowds(cfg, cap, cap)
@@ -60,10 +62,10 @@ def fit_checkpoint(cfg: Config, contents: dict[str, Any], cfg_options: dict[str,
 
 def trained_meta(contents: dict[str, Any]) -> dict[str, Any] | None:
     """What an opened checkpoint says of its dataset."""
-    return _plain_meta(contents["meta"].get("dataset_meta") or {})
+    return plain_meta(contents["meta"].get("dataset_meta") or {})
 
 
-def _plain_meta(stored: dict[str, Any]) -> dict[str, Any] | None:
+def plain_meta(stored: dict[str, Any]) -> dict[str, Any] | None:
     """Rebuilt from strings and numbers, so that nothing else gets from a file into the config."""
     if not stored.get("classes"):
         return None
@@ -86,8 +88,8 @@ def _palette(stored: dict[str, Any], count: int) -> list[tuple[int, ...]]:
 
 def _configured_meta(cfg: Config, checkpoint: str | Path) -> dict[str, Any]:
     for dataset in nested_dicts(cfg.get("test_dataloader")):
-        if "pipeline" in dataset:
+        if dataset.keys() >= {"type", "pipeline"}:
             unread = DATASETS.build({**dataset, "pipeline": [], "lazy_init": True})
-            if meta := _plain_meta(unread.metainfo):
+            if meta := plain_meta(unread.metainfo):
                 return meta
     raise UserError(f"Neither {checkpoint} nor the config's test dataset names the classes")

@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
-from swin_mm.cli.flags import add_run_flags
+from swin_mm.cli.flags import add_amp_flag, add_run_flags
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,6 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="default: val",
     )
     add("--tta", action="store_true", help="merge predictions over several scales and a flip")
+    add_amp_flag(parser)
     add("--show-dir", type=Path, metavar="DIR", help="save pictures of predictions")
 
 
