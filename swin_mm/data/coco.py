@@ -15,15 +15,18 @@ from swin_mm.data.coco_images import complete_images
 from swin_mm.data.coco_objects import Record, fit_to_image, pack_polygons, parse_object
 from swin_mm.data.faults import repeats
 from swin_mm.data.hold_out import Part, choose_part
+from swin_mm.data.inspection import file_stamp
 from swin_mm.data.limits import MOST_COCO_BYTES, read_bytes
 from swin_mm.errors import UserError
 
-_MALFORMED = (KeyError, ValueError, TypeError, AttributeError, OverflowError)
+MALFORMED = (KeyError, ValueError, TypeError, AttributeError, OverflowError)
 
 
 @dataclass
 class CocoFile:
     path: Path
+    folder: Path | None  # of its images
+    stamp: list[int] | None  # from before it was read
     categories: dict[int, str] = field(default_factory=dict)  # id → name, in label order
     images: list[Record] = field(default_factory=list)
     annotations: list[Record] = field(default_factory=list)
@@ -48,6 +51,10 @@ class CocoFile:
         counts = Counter(found["category_id"] for found in self.annotations)
         return Counter({self.categories[category]: count for category, count in counts.items()})
 
+    def most_objects(self) -> int:
+        """In one image."""
+        return max(Counter(found["image_id"] for found in self.annotations).values(), default=0)
+
     def unknown_classes(self, classes: Sequence[str]) -> list[str]:
         """As faults."""
         known = ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
@@ -59,8 +66,8 @@ class CocoFile:
 
 def read_coco(path: Path, folder: Path | None) -> CocoFile:
     """With `folder`, file names are those of the files there, and missing sizes are filled in."""
-    file = CocoFile(path)
-    with _without_garbage_collection():
+    file = CocoFile(path, folder, file_stamp(str(path)))
+    with without_garbage_collection():
         try:
             raw = json.loads(read_bytes(path, MOST_COCO_BYTES), object_hook=pack_polygons)
             if not isinstance(raw, dict):
@@ -69,8 +76,10 @@ def read_coco(path: Path, folder: Path | None) -> CocoFile:
             raw_categories = list(raw["categories"] if raw_objects else raw.get("categories") or ())
         except UserError:
             raise
-        except (*_MALFORMED, RecursionError) as error:
-            raise UserError(f"{path} is not a readable COCO file: {_cause(error)}") from None
+        except (*MALFORMED, RecursionError) as error:
+            raise UserError(
+                f"{path} is not a readable COCO file: {describe_error(error)}"
+            ) from None
         images = _parse_images(file, raw_images)
         if folder:
             file.faults += complete_images(file.images, folder)
@@ -80,7 +89,7 @@ def read_coco(path: Path, folder: Path | None) -> CocoFile:
 
 
 @contextmanager
-def _without_garbage_collection() -> Iterator[None]:
+def without_garbage_collection() -> Iterator[None]:
     """It would walk millions of new objects again and again, and find no cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -91,7 +100,7 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _cause(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     if isinstance(error, UnicodeDecodeError):
         return f"byte {error.start} is not UTF-8. Save the file as UTF-8."
     return f"{error} is missing" if isinstance(error, KeyError) else str(error)
@@ -99,10 +108,10 @@ def _cause(error: Exception) -> str:
 
 def _fault(kind: str, raw: object, error: Exception) -> str:
     name = raw.get("id", "without an id") if isinstance(raw, dict) else repr(raw)[:40]
-    return f"{kind} {name}: {_cause(error)}"
+    return f"{kind} {name}: {describe_error(error)}"
 
 
-def _id(value: Any) -> int | str:
+def parse_id(value: Any) -> int | str:
     """7, 7.0 and "7" are one id."""
     if type(value) is not int:
         value = str(value).strip()
@@ -117,10 +126,10 @@ def _parse_categories(file: CocoFile, raws: Iterable[Record]) -> set[int | str]:
     for raw in raws:
         try:
             name = "" if raw.get("name") is None else str(raw["name"]).strip()
-            listed.append((int(_id(raw["id"])), unicodedata.normalize("NFC", name)))
+            listed.append((int(parse_id(raw["id"])), unicodedata.normalize("NFC", name)))
             if not name:
                 raise KeyError("name")
-        except _MALFORMED as error:
+        except MALFORMED as error:
             file.faults.append(_fault("category", raw, error))
     file.faults += repeats("category id", [category for category, _ in listed])
     file.categories = dict(sorted(listed))
@@ -132,7 +141,7 @@ def _drop_placeholders(file: CocoFile, raws: list[Record]) -> None:
     if file.faults:
         return
     used = {found["category_id"] for found in file.annotations}
-    parents = [(_id(raw["id"]), str(raw.get("supercategory"))) for raw in raws]
+    parents = [(parse_id(raw["id"]), str(raw.get("supercategory"))) for raw in raws]
     for category, name in list(file.categories.items()):
         if category not in used and (
             name in ("_background_", "__background__")
@@ -149,10 +158,11 @@ def _parse_images(file: CocoFile, raws: Iterable[Record]) -> dict[int | str, Rec
                 raise KeyError("file_name")
             # Names on disk are UTF-8 even where the locale is ASCII.
             name = os.fsdecode(str(raw["file_name"]).replace("\\", "/").encode())
-            image = {"id": _id(raw["id"]), "file_name": name}
-            sides = {side: int(float(raw.get(side) or 0)) for side in ("width", "height")}
-            file.images.append(image | sides)
-        except _MALFORMED as error:
+            image: Record = {"id": parse_id(raw["id"]), "file_name": name}
+            for side in ("width", "height"):
+                image[side] = max(int(float(raw.get(side) or 0)), 0)
+            file.images.append(image)
+        except MALFORMED as error:
             file.faults.append(_fault("image", raw, error))
     file.faults += repeats("image id", [image["id"] for image in file.images])
     images: dict[int | str, Any] = {image["id"]: image for image in file.images}
@@ -168,9 +178,9 @@ def _parse_objects(
     parsed, empty = [], []
     for raw in raws:
         try:
-            if (category := _id(raw["category_id"])) not in categories:
+            if (category := parse_id(raw["category_id"])) not in categories:
                 raise ValueError(f"category_id {category} is not listed")
-            if (image := images.get(_id(raw["image_id"]))) is None:
+            if (image := images.get(parse_id(raw["image_id"]))) is None:
                 raise ValueError(f"image_id {raw['image_id']} is not listed")
             if min(image["width"], image["height"]) <= 0:
                 raise ValueError(f"the size of {image['file_name']} is unknown")
@@ -179,7 +189,7 @@ def _parse_objects(
                 parsed.append((found, image))
             else:
                 empty.append(raw.get("id"))
-        except _MALFORMED as error:
+        except MALFORMED as error:
             file.faults.append(_fault("annotation", raw, error))
     file.faults += _other_box_formats(parsed)
 

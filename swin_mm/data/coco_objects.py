@@ -71,6 +71,14 @@ def encode_mask(annotation: Record, image: Record) -> Record:
     return outline if isinstance(outline["counts"], str) else coco_mask.frPyObjects(outline, *size)
 
 
+def encode_outline(outline: Any, image: Record) -> Record:
+    """Any form of `segmentation`, checked, as compressed RLE."""
+    checked = _runs(outline, image) if isinstance(outline, dict) else _polygons(outline or [[]])
+    area = image["height"] * image["width"]
+    empty = {"size": [image["height"], image["width"]], "counts": [area]}
+    return encode_mask({"segmentation": checked or empty}, image)
+
+
 def _attribute(raw: Record, name: str) -> Any:
     attributes = raw.get("attributes")
     return attributes.get(name) if isinstance(attributes, dict) else None

@@ -1,10 +1,10 @@
 """Reading and checking a whole detection dataset."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from swin_mm.data.coco import CocoFile, read_coco
+from swin_mm.data.coco_handover import hand_over
 from swin_mm.data.coco_images import check_images
 from swin_mm.data.faults import Faults
 from swin_mm.data.hold_out import describe_hold_out
@@ -29,8 +29,7 @@ class DetectionData:
 
     def most_objects(self) -> int:
         """In one image."""
-        counts = (Counter(a["image_id"] for a in f.annotations) for f in self.files.values())
-        return max(max(count.values(), default=0) for count in counts)
+        return max(file.most_objects() for file in self.files.values())
 
 
 def read_detection(splits: dict[str, Split], classes: Sequence[str] | None = None) -> DetectionData:
@@ -56,6 +55,7 @@ def read_detection(splits: dict[str, Split], classes: Sequence[str] | None = Non
             if split.part == "val":
                 notes.append(describe_hold_out(len(file.images), len(whole.images), split.root))
     faults.refuse_if_any()
+    hand_over(wholes.values())
 
     notes += [note for file in files.values() if (note := _describe_masks(file))]
     data = DetectionData(list(classes or ()), splits, files, find_value_range(images), notes)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from swin_mm.data.images import IMAGE_SUFFIXES, list_images
 
+RESULTS, LABELS, PICTURES = "predictions.json", "labels", "pictures"
 _MOST_NAME_BYTES = 255
 
 

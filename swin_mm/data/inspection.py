@@ -34,7 +34,7 @@ def inspect_files(
         except UserError as error:
             return str(error)
 
-    stamps = {path: _stamp(path) for path in map(str, paths)}
+    stamps = {path: file_stamp(path) for path in map(str, paths)}
     findings = {}
     with _cache(folder, kind) as cache:
         for path, stamp in stamps.items():
@@ -59,7 +59,7 @@ def with_progress[T](items: Iterable[T], title: str, count: int, delay: float = 
     return iter(tqdm(items, title, count, unit="image", delay=delay, mininterval=interval))
 
 
-def _stamp(path: str) -> list[int] | None:
+def file_stamp(path: str) -> list[int] | None:
     try:
         status = os.stat(path)  # noqa: PTH116
     except (OSError, ValueError):

@@ -11,6 +11,7 @@ from mmdet.datasets.transforms import LoadAnnotations
 from mmdet.registry import DATASETS
 
 import swin_mm.compat.thin_images  # noqa: F401
+from swin_mm.data.coco_handover import take_coco
 from swin_mm.data.hold_out import Part
 from swin_mm.data.steps import with_our_readers
 from swin_mm.det.index import index_coco
@@ -37,7 +38,9 @@ class CheckedCocoDataset(CocoDataset):
         super().__init__(metainfo=metainfo, pipeline=steps, **options)
 
     def COCOAPI(self, ann_file: str) -> COCO:  # the stock class's hook for opening the file
-        return index_coco(ann_file, self.data_prefix["img"], self.metainfo, self.hold_out_part)
+        is_scored = self.test_mode or self.hold_out_part is not None
+        file = take_coco(ann_file, self.data_prefix["img"], is_last_use=not is_scored)
+        return index_coco(file.part(self.hold_out_part), self.metainfo)
 
     def load_data_list(self) -> list[dict[str, Any]]:
         images = super().load_data_list()

@@ -1,23 +1,14 @@
 """Raising a detector's caps for images with more objects than COCO's."""
 
-import math
 from typing import Any
 
 from mmengine.config import Config
 
-from swin_mm.det.metric import COCO_MAX_DETECTIONS
+from swin_mm.det.average_precision import COCO_MAX_DETECTIONS
 from swin_mm.engine.config import nested_dicts
 
-_HEADROOM = 1.5  # false detections take places too
 _PROPOSALS_PER_DETECTION = 4
 _LEARNED_PROPOSALS = ("num_proposals", "num_queries")
-
-
-def detection_cap(most_objects: int) -> int:
-    """No image of COCO's has over 100 objects, so it keeps its official cap."""
-    if most_objects <= COCO_MAX_DETECTIONS:
-        return COCO_MAX_DETECTIONS
-    return 100 * math.ceil(_HEADROOM * most_objects / 100)
 
 
 def fit_crowds(cfg: Config, cap: int, trained_cap: int) -> int:

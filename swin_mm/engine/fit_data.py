@@ -13,9 +13,9 @@ from swin_mm.data.label_maps import plain_coding
 from swin_mm.data.layouts import find_test_split, find_training_splits
 from swin_mm.data.palette import make_palette
 from swin_mm.data.semantic import SemanticData, read_semantic
-from swin_mm.det.metric import COCO_MAX_DETECTIONS
+from swin_mm.det.average_precision import COCO_MAX_DETECTIONS, detection_cap
 from swin_mm.engine.config import RECIPES, load_config, task_of
-from swin_mm.engine.fit_crowds import detection_cap, fit_crowds
+from swin_mm.engine.fit_crowds import fit_crowds
 from swin_mm.engine.fit_heads import (
     allow_small_images,
     predicts_masks,

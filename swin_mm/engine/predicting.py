@@ -11,7 +11,7 @@ import cv2
 from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from swin_mm.data.inputs import find_inputs, label_map_names
+from swin_mm.data.inputs import LABELS, PICTURES, RESULTS, find_inputs, label_map_names
 from swin_mm.data.inspection import with_progress
 from swin_mm.defaults import MIN_SCORE, OVERLAP
 from swin_mm.engine.background import THREADS, behind
@@ -23,7 +23,6 @@ from swin_mm.engine.predictor import Predictor
 from swin_mm.engine.trained import load_trained
 from swin_mm.errors import UserError, refuse_if_any
 
-RESULTS, LABELS, PICTURES = "predictions.json", "labels", "pictures"
 _UNFINISHED = "predictions.unfinished.json"
 _MOST_ID_DIGITS = 15  # JSON readers that use floats would round more
 

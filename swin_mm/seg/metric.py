@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
+from hotcoco.semantic import SemanticEval
 from mmengine.logging import MMLogger
 from mmseg.evaluation import IoUMetric
 from mmseg.registry import METRICS
@@ -34,10 +36,10 @@ class ExactIoUMetric(IoUMetric):
     @staticmethod
     def intersect_and_union(
         pred_label: Tensor, label: Tensor, num_classes: int, ignore_index: int
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        labelled = label != ignore_index
-        pairs = label[labelled].long() * num_classes + pred_label[labelled].long()
-        counts = torch.bincount(pairs, minlength=num_classes**2).cpu().double()
-        confusion = counts.view(num_classes, num_classes)
-        correct, predicted, actual = confusion.diag(), confusion.sum(0), confusion.sum(1)
-        return correct, predicted + actual - correct, predicted, actual
+    ) -> tuple[Tensor, ...]:
+        # On the CPU: one pass over the pixels, where a GPU would stop for each boolean index.
+        evaluation = SemanticEval(num_classes, ignore_index=ignore_index)
+        evaluation.update(*(part.reshape(1, -1).cpu().numpy() for part in (label, pred_label)))
+        confusion = evaluation.confusion().astype(np.float64)
+        correct, predicted, actual = confusion.diagonal(), confusion.sum(0), confusion.sum(1)
+        return tuple(map(torch.tensor, (correct, predicted + actual - correct, predicted, actual)))
