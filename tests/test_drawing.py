@@ -51,7 +51,7 @@ def test_letters_are_joined_and_run_in_their_own_direction():
 
 def test_a_missing_letter_comes_from_an_installed_font_or_is_reported(monkeypatch):
     with pytest.warns(UserWarning, match="apt install fonts-noto"):
-        assert lettering.legible_names(["шар", f"a{RARE}"]) == ["шар", "class 1"]
+        assert lettering.legible_names(["шар", f"a{RARE}"]) == ["шар", "class 1 a"]
 
     square = TTGlyphPen(None)
     square.moveTo((0, 0))

@@ -78,7 +78,7 @@ class Painter:
         words = [lettering(text, height) for text in (self._names[label], note) if text]
         ink = np.hstack([*words, np.zeros((height, height // 4), np.uint8)])
         colour = self._colours[label]
-        is_light = colour @ (0.1, 0.6, 0.3) > 140
+        is_light = (colour / 255) ** 2.2 @ (0.07, 0.72, 0.21) > 0.3  # its luminance
         shades = np.linspace(colour, 0 if is_light else 255, 256).astype(np.uint8)
         return shades.take(ink, axis=0)
 

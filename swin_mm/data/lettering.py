@@ -20,11 +20,11 @@ _POINTS_PER_INCH = 72  # at this resolution a point is a pixel
 
 
 def legible_names(names: Sequence[str]) -> list[str]:
-    """Each on one short line. One that no font can draw becomes its number, with a warning."""
+    """Each on one short line. Its number stands in for letters that no font has, with a warning."""
     lines = [" ".join(name.split()) for name in names]
     lines = [line if len(line) <= _MOST_LETTERS else f"{line[:_MOST_LETTERS]}…" for line in lines]
     numbered = {
-        label: f"class {label}"
+        label: " ".join([f"class {label}", *"".join(filter(_font_with, line)).split()])
         for label, line in enumerate(lines)
         if not (line and all(map(_font_with, line)))
     }
