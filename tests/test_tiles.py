@@ -30,7 +30,7 @@ def detect(image):
 def in_tiles(predict, join, image, tiling):
     tiles = tiling.cut(image)
     parts = (predict(image[tile.rows.seen, tile.columns.seen]) for tile in tiles)
-    return join(parts, tiles, image, PAINTER, tiling.side)
+    return join(parts, tiles, image, PAINTER)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -30,8 +30,6 @@ class Drawn(NamedTuple):
 
 
 class Painter:
-    """`view` is the side of what a person looks at in one go: by default, the whole image."""
-
     def __init__(self, classes: Sequence[str], palette: Sequence[Colour]) -> None:
         self.classes = classes
         self._colours = np.array(palette[: len(classes)], np.uint8)[:, ::-1].copy()
@@ -42,7 +40,10 @@ class Painter:
         return legible_names(self.classes)
 
     def objects(self, image: Picture, objects: Sequence[Drawn], view: int | None = None) -> Picture:
-        """The first objects end up on top, and have the first choice of a place for their names."""
+        """The first objects end up on top, and have the first choice of a place for their names.
+
+        `view` is the side of what a person looks at in one go: by default, the whole image.
+        """
         canvas = _Canvas(image, view)
         for found in reversed(objects):
             if found.mask:
@@ -54,9 +55,9 @@ class Painter:
             canvas.stick(tag, canvas.places_around(found.box, tag))
         return canvas.pixels
 
-    def label_map(self, image: Picture, labels: NDArray, view: int | None = None) -> Picture:
+    def label_map(self, image: Picture, labels: NDArray) -> Picture:
         """Pixels whose label is past the last class stay as they are."""
-        canvas = _Canvas(image, view)
+        canvas = _Canvas(image)
         labels = _enlarged(labels, canvas.zoom, cv2.INTER_NEAREST)
         borders = _borders(labels)
         rows = max(_BAND_PIXELS // labels.shape[1], 1)
@@ -95,7 +96,7 @@ def as_jpeg(picture: Picture) -> bytes:
 class _Canvas:
     """Each stroke touches only its own part of the picture."""
 
-    def __init__(self, image: Picture, view: int | None) -> None:
+    def __init__(self, image: Picture, view: int | None = None) -> None:
         side = max(image.shape[:2])
         self.zoom = -(-_LEAST_SIDE // side)
         self.pixels = _enlarged(image, self.zoom, cv2.INTER_LINEAR)

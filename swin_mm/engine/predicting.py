@@ -20,6 +20,7 @@ from swin_mm.engine.memory import is_out_of_memory
 from swin_mm.engine.pictures import save_picture
 from swin_mm.engine.predictions import Detections, LabelMap
 from swin_mm.engine.predictor import Predictor
+from swin_mm.engine.tiles import Tile
 from swin_mm.engine.trained import load_trained
 from swin_mm.errors import UserError, refuse_if_any
 
@@ -41,13 +42,13 @@ def predict_files(
     """Returns why some images were left out, having reported each as it was met."""
     names, faults = list(images), []
     tiling = predictor.tiling(tile, overlap)
-    jobs = with_progress(predictor.jobs(images.values(), tiling), "Predicting", len(names), delay=0)
+    jobs = predictor.jobs(images.values(), tiling, _with_tile_progress)
     out.mkdir(parents=True, exist_ok=True)
     with (
         behind(1 if tiling else THREADS) as start,
         _recording(predictor, names, out, start) as record,
     ):
-        for place, finish in enumerate(jobs):
+        for place, finish in enumerate(with_progress(jobs, "Predicting", len(names), delay=0)):
             try:
                 found = _attempt(finish, images[names[place]])
             except UserError as error:
@@ -93,6 +94,10 @@ def _refuse_used(out: Path) -> None:
     for path in (out / RESULTS, out / LABELS, out / PICTURES):
         if path.exists() and not (path.is_dir() and not any(path.iterdir())):
             raise UserError(f"{path} already exists. Pass another --out, or delete it.")
+
+
+def _with_tile_progress(tiles: list[Tile]) -> Iterator[Tile]:
+    return with_progress(tiles, "This image", len(tiles), unit="tile", leave=False)
 
 
 def _attempt[T](finish: Callable[[], T], path: Path) -> T:

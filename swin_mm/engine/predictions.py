@@ -19,7 +19,6 @@ from swin_mm.det.masks import encode_masks
 class Prediction(ABC):
     _image: Picture = field(repr=False)
     _painter: Painter = field(repr=False)
-    _tile: int | None = field(default=None, repr=False, kw_only=True)
 
     @property
     def classes(self) -> Sequence[str]:
@@ -43,6 +42,7 @@ class Detections(Prediction):
     scores: NDArray[np.float32]
     labels: NDArray[np.int64]
     rles: list[Rle] | None = field(repr=False)  # COCO's encoding; None without a mask head
+    _tile_side: int | None = field(default=None, repr=False)
 
     @classmethod
     def of_sample(cls, sample: Any, image: Picture, painter: Painter) -> Self:
@@ -81,7 +81,7 @@ class Detections(Prediction):
         notes = (f"{score:.0%}" for score in shown.scores)
         masks: Sequence[Rle | None] = shown.rles if shown.rles else [None for _ in shown.scores]
         objects = list(map(Drawn, shown.boxes.tolist(), shown.labels.tolist(), notes, masks))
-        return self._painter.objects(self._image, objects, self._tile)
+        return self._painter.objects(self._image, objects, self._tile_side)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,4 +95,4 @@ class LabelMap(Prediction):
         return cls(image, painter, labels.astype(np.min_scalar_type(len(painter.classes))))
 
     def paint(self, min_score: float = MIN_SCORE) -> Picture:
-        return self._painter.label_map(self._image, self.labels, self._tile)
+        return self._painter.label_map(self._image, self.labels)

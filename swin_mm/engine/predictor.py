@@ -19,9 +19,11 @@ from swin_mm.engine.config import nested_dicts, task_of
 from swin_mm.engine.fit_image_size import size_at_test
 from swin_mm.engine.precision import use_mixed_precision
 from swin_mm.engine.predictions import Detections, LabelMap, Prediction
-from swin_mm.engine.tiles import Tiling, join_detections, join_label_maps
+from swin_mm.engine.tiles import Tile, Tiling, join_detections, join_label_maps
 from swin_mm.engine.trained import Trained
 from swin_mm.errors import UserError
+
+type _Watcher = Callable[[list[Tile]], Iterable[Tile]]
 
 _TASKS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "detection": (Detections.of_sample, join_detections),
@@ -71,13 +73,16 @@ class Predictor[T: Prediction]:
         return (finish() for finish in self.jobs(images, self.tiling(tile, overlap)))
 
     def jobs(
-        self, images: Iterable[ImageSource], tiling: Tiling | None
+        self, images: Iterable[ImageSource], tiling: Tiling | None, watch: _Watcher = iter
     ) -> Iterator[Callable[[], T]]:
-        """For each image, a function that predicts it. If one fails, the others still work."""
+        """For each image, a function that predicts it. If one fails, the others still work.
+
+        Each image's tiles pass through `watch`, as for a progress bar.
+        """
         pipeline = self._pipeline(tiling)
         threads = 1 if tiling else THREADS  # each holds an image
         for read in ahead(partial(self._read, pipeline, tiling), images, threads):
-            yield partial(lambda read: self._predict(read.result(), pipeline, tiling), read)
+            yield partial(lambda read: self._predict(read.result(), pipeline, tiling, watch), read)
 
     def tiling(self, tile: int | None, overlap: float) -> Tiling | None:
         if tile is None or tile is False:
@@ -98,13 +103,13 @@ class Predictor[T: Prediction]:
         sample |= dict.fromkeys(("img_shape", "ori_shape"), image.shape[:2])
         return pseudo_collate([pipeline(sample)])
 
-    def _predict(self, read: _Read, pipeline: Compose, tiling: Tiling | None) -> T:
+    def _predict(self, read: _Read, pipeline: Compose, tiling: Tiling | None, watch: _Watcher = iter) -> T:
         if not tiling:
             return self._run(*read)
         tiles = tiling.cut(read.image)
-        crops = (read.image[tile.rows.seen, tile.columns.seen] for tile in tiles)
+        crops = (read.image[tile.rows.seen, tile.columns.seen] for tile in watch(tiles))
         parts = (self._run(crop, self._batch(pipeline, crop)) for crop in crops)
-        return self._join(parts, tiles, read.image, self._painter, tiling.side)
+        return self._join(parts, tiles, read.image, self._painter)
 
     @torch.no_grad()
     def _run(self, image: Picture, batch: Any) -> T:

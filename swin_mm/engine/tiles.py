@@ -75,13 +75,13 @@ class Tiling:
 
 
 def join_label_maps(
-    parts: Iterable[LabelMap], tiles: Sequence[Tile], image: Picture, painter: Painter, side: int
+    parts: Iterable[LabelMap], tiles: Sequence[Tile], image: Picture, painter: Painter
 ) -> LabelMap:
     """Each pixel comes from the tile that sees the most around it."""
     labels = np.empty(image.shape[:2], np.min_scalar_type(len(painter.classes)))
     for part, (rows, columns, _) in zip(parts, tiles, strict=True):
         labels[rows.own, columns.own] = part.labels[rows.own_of_seen, columns.own_of_seen]
-    return LabelMap(image, painter, labels, _tile=side)
+    return LabelMap(image, painter, labels)
 
 
 class _Piece(NamedTuple):
@@ -96,11 +96,12 @@ class _Piece(NamedTuple):
 
 
 def join_detections(
-    parts: Iterable[Detections], tiles: Sequence[Tile], image: Picture, painter: Painter, side: int
+    parts: Iterable[Detections], tiles: Sequence[Tile], image: Picture, painter: Painter
 ) -> Detections:
     """An object that several tiles found comes once, and one that they cut up comes whole."""
     found = list(parts)
     frames = np.array([tile.box for tile in tiles])
+    side = int(frames[0].max())
     # An image's own edges cut nothing off.
     is_outer = frames == [0, 0, image.shape[1], image.shape[0]]
     clear = frames + np.where(is_outer, -np.inf, _EDGE * side) * [1, 1, -1, -1]
@@ -126,7 +127,7 @@ def join_detections(
         np.array([group[0].score for group in objects], np.float32),
         np.array([group[0].label for group in objects], np.int64),
         list(map(mask, objects)) if any(part.rles is not None for part in found) else None,
-        _tile=side,
+        side,
     )
 
 
