@@ -13,7 +13,7 @@ import torch
 from mmdet.apis import DetInferencer
 from mmengine.config import Config, DictAction
 from mmseg.apis import MMSegInferencer
-from PIL import Image
+from PIL import Image, ImageSequence
 from pycocotools import mask as coco_mask
 from tiny_runs import MASK_RCNN, UPERNET, read, scores, tiny, train, watching
 
@@ -150,6 +150,15 @@ def test_every_form_of_an_image_gives_the_same_result(runs, photos):
     for bad in (np.zeros((9, 9, 3)), np.zeros((3, 9, 9), np.uint8), deep[:0], None, [colour]):
         with pytest.raises(swin_mm.UserError, match="An image is"):
             predictor(bad)
+
+
+def test_frames_that_share_one_object_stay_apart(runs, photos):
+    first, *others = (Image.open(path).resize((96, 64)) for path in photos)
+    first.save("pages.tif", save_all=True, append_images=others)
+    predictor = swin_mm.load(runs / "det/last.pth")
+    with Image.open("pages.tif") as pages:
+        found = [page.boxes for page in predictor.map(ImageSequence.Iterator(pages))]
+    np.testing.assert_array_equal(found, [predictor(page).boxes for page in (first, *others)])
 
 
 @pytest.mark.parametrize("task", ["det", "seg"])

@@ -53,10 +53,13 @@ def inspect_files(
     return [findings[str(path)] for path in paths]
 
 
-def with_progress[T](items: Iterable[T], title: str, count: int, delay: float = 1) -> Iterator[T]:
+def with_progress[T](
+    items: Iterable[T], title: str, count: int, delay: float = 1, unit: str = "image"
+) -> Iterator[T]:
     """A bar that appears after `delay` seconds, and does not flood a log file."""
     interval = 0.1 if sys.stderr.isatty() else 10
-    return iter(tqdm(items, title, count, unit="image", delay=delay, mininterval=interval))
+    # `leave=None` clears a bar that ran below another.
+    return iter(tqdm(items, title, count, leave=None, unit=unit, delay=delay, mininterval=interval))
 
 
 def file_stamp(path: str) -> list[int] | None:

@@ -97,7 +97,7 @@ def _refuse_used(out: Path) -> None:
 
 
 def _with_tile_progress(tiles: list[Tile]) -> Iterator[Tile]:
-    return with_progress(tiles, "This image", len(tiles), unit="tile", leave=False)
+    return with_progress(tiles, "This image", len(tiles), unit="tile")
 
 
 def _attempt[T](finish: Callable[[], T], path: Path) -> T:

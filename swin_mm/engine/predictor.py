@@ -10,6 +10,7 @@ import torch
 from mmengine.dataset import Compose, pseudo_collate
 from mmengine.device import get_device
 from mmengine.registry import DefaultScope
+from PIL import Image
 
 from swin_mm.data.drawing import Painter, Picture
 from swin_mm.data.images import ImageSource, pixels_of
@@ -70,7 +71,9 @@ class Predictor[T: Prediction]:
         """One after another, while other threads read the next few."""
         if isinstance(images, str | Path):
             raise UserError(f"map takes several images. For one, call predictor({str(images)!r}).")
-        return (finish() for finish in self.jobs(images, self.tiling(tile, overlap)))
+        # A video's frames may all come in one array or PIL image, which the next one overwrites.
+        kept = (im.copy() if isinstance(im, np.ndarray | Image.Image) else im for im in images)
+        return (finish() for finish in self.jobs(kept, self.tiling(tile, overlap)))
 
     def jobs(
         self, images: Iterable[ImageSource], tiling: Tiling | None, watch: _Watcher = iter
@@ -103,7 +106,9 @@ class Predictor[T: Prediction]:
         sample |= dict.fromkeys(("img_shape", "ori_shape"), image.shape[:2])
         return pseudo_collate([pipeline(sample)])
 
-    def _predict(self, read: _Read, pipeline: Compose, tiling: Tiling | None, watch: _Watcher = iter) -> T:
+    def _predict(
+        self, read: _Read, pipeline: Compose, tiling: Tiling | None, watch: _Watcher = iter
+    ) -> T:
         if not tiling:
             return self._run(*read)
         tiles = tiling.cut(read.image)
