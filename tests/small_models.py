@@ -20,7 +20,7 @@ def small_config(name):
         for key in part.keys() & _WIDTH_KEYS:
             if isinstance(part[key], list):  # these two take the backbone's maps
                 part[key] = [channels // 4 for channels in part[key]]
-            elif (key, part.get("type")) == ("in_channels", "FCNHead"):
+            elif (key, part.get("type")) == ("in_channels", "FastFCNHead"):
                 part[key] //= 4
             else:
                 part[key] = _WIDTHS.get(part[key], part[key])

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from helpers import assert_same_results, randomised
+from helpers import assert_same_results, outputs_and_gradients, randomised
 from mmdet.models import SingleRoIExtractor
 from mmseg.models import UPerHead
 
 from swin_mm.det.roi_extractor import FastRoIExtractor
+from swin_mm.engine.batch_norm import lone_values_allowed
+from swin_mm.ops import upsampled_conv
 from swin_mm.seg.uper_head import FastUPerHead
 
 
@@ -42,13 +44,63 @@ def test_no_rois_give_no_features():
     assert extractors(7)[0](pyramid(64, 64), torch.zeros(0, 5)).shape == (0, 4, 7, 7)
 
 
-@pytest.mark.parametrize("size", [(64, 64), (97, 203), (5, 130), (1, 1)])
-@pytest.mark.parametrize("norm_cfg", [None, dict(type="BN")])
-def test_uper_head_matches_stock(size, norm_cfg):
+UPER_CHANNELS = [4, 8, 12, 16]
+
+
+def uper_heads(**options):
     torch.manual_seed(0)
-    channels = [4, 8, 12, 16]
-    options = dict(in_channels=channels, in_index=[0, 1, 2, 3], channels=8, num_classes=5)
-    ours, stock = (kind(**options, norm_cfg=norm_cfg).double() for kind in (FastUPerHead, UPerHead))
+    options |= dict(in_channels=UPER_CHANNELS, in_index=[0, 1, 2, 3], channels=8, num_classes=5)
+    ours, stock = (kind(**options).double() for kind in (FastUPerHead, UPerHead))
     stock.load_state_dict(randomised(ours).state_dict())
-    maps = [feature.double() for feature in pyramid(*size, channels, batch=4)]
-    assert_same_results(ours, stock, maps, tolerance=1e-7)
+    return ours, stock
+
+
+def uper_maps(size, device="cpu"):
+    return [feature.to(device, torch.float64) for feature in pyramid(*size, UPER_CHANNELS, batch=4)]
+
+
+@pytest.mark.parametrize("size", [(64, 64), (97, 203), (5, 130), (1, 1)])
+@pytest.mark.parametrize("options", [{}, dict(norm_cfg=dict(type="BN")), dict(align_corners=True)])
+@pytest.mark.filterwarnings("ignore:When align_corners")
+def test_uper_head_matches_stock(size, options, device, monkeypatch):
+    monkeypatch.setattr(upsampled_conv, "_CPU_TAP_BYTES", 0)
+    monkeypatch.setattr(upsampled_conv, "_CHANNEL_STEP", 3)
+    heads = (head.to(device) for head in uper_heads(**options))
+    assert_same_results(*heads, uper_maps(size, device), tolerance=1e-7)
+
+
+def test_the_uper_heads_gpu_arithmetic_matches_stock_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(upsampled_conv, "_is_sparse", lambda _: False)
+    heads, maps = uper_heads(), uper_maps((37, 90))
+    with torch.inference_mode():  # what this caches must serve training too
+        heads[0](maps)
+    assert_same_results(*heads, maps, tolerance=1e-7)
+
+
+@pytest.mark.parametrize("layer", ["fpn_bottleneck", "bottleneck.conv", "dropout", "psp_modules"])
+def test_hooks_in_the_uper_head_see_stocks_values(layer):
+    seen, maps = [], uper_maps((40, 40))
+    for head in uper_heads():
+        head.get_submodule(layer).register_forward_hook(lambda *call: seen.append(call[2][0]))
+        head.eval()(maps)
+    torch.testing.assert_close(*seen)
+
+
+def test_the_uper_head_keeps_its_shortcut_when_it_trains_on_one_image():
+    ours, stock = uper_heads(norm_cfg=dict(type="BN"))
+    ours.fpn_bottleneck.forward = None
+    with lone_values_allowed(ours), lone_values_allowed(stock):
+        assert_same_results(ours, stock, [x[:1] for x in uper_maps((70, 70))], tolerance=1e-7)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+def test_the_uper_head_under_autocast_is_as_exact_as_stock(device):
+    ours, stock = (head.to(device).float() for head in uper_heads(dropout_ratio=0))
+    maps = [feature.float() for feature in uper_maps((97, 203), device)]
+    exact = outputs_and_gradients(stock, maps)
+    errors = []
+    for head in (ours, stock):
+        head.forward = torch.autocast(device, torch.bfloat16)(head.forward)
+        found = outputs_and_gradients(head, maps)
+        errors.append(sum((found[key] - x).norm() / x.norm() for key, x in exact.items()))
+    assert errors[0] < 2 * errors[1]

@@ -54,12 +54,17 @@ DEFAULTS = dict(
     start_level=0,
     with_conv_res=True,
     with_mask=False,
+    conv_cfg=dict(type="FastConv2d"),  # ours for the default, with the same values
 )
 STOCK_TYPES = {
     "FastRoIExtractor": "SingleRoIExtractor",
     "FastMaskHead": "FCNMaskHead",
     "FastHTCMaskHead": "HTCMaskHead",
     "FastUPerHead": "UPerHead",
+    "FastFCNHead": "FCNHead",
+    "FastEncoderDecoder": "EncoderDecoder",
+    "FastSegCrop": "RandomCrop",
+    "FastSegDistortion": "PhotoMetricDistortion",
     "SoftNMSBBoxHead": "ConvFCBBoxHead",
 }
 

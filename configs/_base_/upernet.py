@@ -7,6 +7,7 @@ def _head(loss_weight: float, **own: object) -> dict:
         **own,
         dropout_ratio=0.1,
         num_classes=150,
+        conv_cfg=dict(type="FastConv2d"),
         norm_cfg=dict(type="SyncBN", requires_grad=True),
         align_corners=False,
         loss_decode=dict(type="CrossEntropyLoss", use_sigmoid=False, loss_weight=loss_weight),
@@ -14,7 +15,7 @@ def _head(loss_weight: float, **own: object) -> dict:
 
 
 model = dict(
-    type="EncoderDecoder",
+    type="FastEncoderDecoder",
     data_preprocessor=dict(type="SegDataPreProcessor", size=(512, 512), pad_val=0, seg_pad_val=255),
     backbone=dict(drop_path_rate=0.3),
     decode_head=_head(
@@ -27,7 +28,7 @@ model = dict(
     ),
     auxiliary_head=_head(
         0.4,
-        type="FCNHead",
+        type="FastFCNHead",
         in_channels=384,
         in_index=2,
         channels=256,

@@ -22,3 +22,8 @@ def is_inspected() -> bool:
 def is_eager() -> bool:
     """Neither inspected nor compiled."""
     return not (torch.compiler.is_compiling() or is_inspected())
+
+
+def is_hooked(layer: torch.nn.Module) -> bool:
+    """Then it must be called, not just read. Pruning, for one, sets the weights in a hook."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)
