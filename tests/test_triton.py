@@ -78,6 +78,12 @@ def test_half_precision_is_as_accurate_as_mmdets(dtype, window):
     assert relative_error(ours, x, dtype, exact) < 1.25 * relative_error(stock, x, dtype, exact)
 
 
+@pytest.mark.parametrize("size", [(1, 1), (19, 38), (32, 16)])
+def test_the_layers_between_blocks_match_mmdet(size):
+    shape = dict(embed_dims=12, depths=(1, 1), num_heads=(1, 2), out_indices=(0, 1))
+    assert_same_results(*pair(window_size=4, mlp_ratio=1, **shape), images(2, 3, *size))
+
+
 def test_compiles_into_one_graph():
     ours, stock = pair(drop_path_rate=0.0, **ONE_STAGE)
     ours.compile(backend="aot_eager" if DEVICE == "cpu" else "inductor", fullgraph=True)

@@ -38,28 +38,26 @@ class WindowAttention(nn.Module):
         self.heads = heads
         self.scale = (options.qk_scale or (channels // heads) ** -0.5) * options.qk_term
         self.relative_position_bias_table = None
+        self.table_shape = ((2 * window - 1) ** 2, heads)
         if options.relative_position_bias:
-            table = torch.zeros((2 * window - 1) ** 2, heads)
-            self.relative_position_bias_table = nn.Parameter(table)
+            self.relative_position_bias_table = nn.Parameter(torch.zeros(self.table_shape))
         self.register_buffer("relative_position_index", windows.relative_position_index(window))
         self.qkv = nn.Linear(channels, 3 * channels, bias=options.qkv_bias)
         self.attn_drop = nn.Dropout(options.attn_drop_rate)
         self.proj = nn.Linear(channels, channels)
         self.proj_drop = nn.Dropout(options.drop_rate)
 
-    def position_bias(self) -> Tensor:
-        """[heads, window², window²]"""
-        index = self.relative_position_index
-        if self.relative_position_bias_table is None:
-            return self.qkv.weight.new_zeros(self.heads, *index.shape)
-        table = self.relative_position_bias_table.T
-        return table.index_select(1, index.flatten()).unflatten(1, index.shape)
+    def position_table(self) -> Tensor:
+        if (table := self.relative_position_bias_table) is None:
+            return self.qkv.weight.new_zeros(self.table_shape)
+        return table
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """`x` is [B, windows, window², C], and `mask` [windows, window², window²]."""
         qkv = self.qkv(x).unflatten(-1, (3, self.heads, -1))
         q, k, v = qkv.permute(3, 0, 1, 4, 2, 5).unbind(0)  # each [B, windows, heads, window², d]
-        logits = (q * self.scale) @ k.mT + self.position_bias()
+        bias = windows.position_bias(self.position_table(), self.relative_position_index)
+        logits = (q * self.scale) @ k.mT + bias
         if mask is not None:
             logits = logits + mask[:, None].to(logits.dtype)
         attended = self.attn_drop(torch.softmax(logits, dim=-1)) @ v

@@ -1,6 +1,7 @@
 """The whole backbone."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
@@ -18,6 +19,8 @@ from swin_mm.backbone.block import BlockOptions, SwinBlock, WindowAttention
 from swin_mm.backbone.patches import PatchEmbedding, PatchMerging, to_feature_map
 from swin_mm.backbone.tuned import (
     TritonBlock,
+    TritonEmbedding,
+    TritonMerging,
     TunedBlock,
     TunedEmbedding,
     TunedMerging,
@@ -26,9 +29,9 @@ from swin_mm.backbone.tuned import (
 from swin_mm.errors import UserError
 from swin_mm.weights.loading import load_pretrained
 
-_LAYERS = {
+_LAYERS: dict[str, Any] = {
     "auto": (TunedEmbedding, TunedBlock, TunedMerging, to_feature_map_tuned),
-    "triton": (TunedEmbedding, TritonBlock, TunedMerging, to_feature_map_tuned),
+    "triton": (TritonEmbedding, TritonBlock, TritonMerging, partial(to_feature_map_tuned, requires_kernels=True)),
     "torch": (PatchEmbedding, SwinBlock, PatchMerging, to_feature_map),
 }
 

@@ -6,12 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swin_mm.backbone.block import FeedForward, ShiftedWindowAttention, SwinBlock, WindowAttention
+from swin_mm.backbone.block import SwinBlock
 from swin_mm.backbone.patches import PatchEmbedding, PatchMerging, to_feature_map
-from swin_mm.errors import UserError
+from swin_mm.backbone.paths import can_be_fused, runs_on_kernels
 from swin_mm.ops.bands import in_bands
-from swin_mm.ops.block_pass import BlockSettings, BlockWeights
-from swin_mm.ops.eager import is_inspected
+from swin_mm.ops.block_spec import BlockSettings, BlockWeights
 from swin_mm.ops.fused_block import fused_block
 from swin_mm.ops.linear import compute_dtype, differentiable_linear
 from swin_mm.ops.tiles import tokens_per_tile
@@ -19,95 +18,63 @@ from swin_mm.ops.windows import pad_to_multiple
 
 # The width from which the MLP's hidden layer costs a CPU more to recompute than to keep.
 _COSTLY_TO_RECOMPUTE = 384
-_KNOWN_LAYERS = (ShiftedWindowAttention, WindowAttention, FeedForward, nn.Sequential, nn.Conv2d)
-
-
-def _can_be_fused(x: Tensor, *layers: nn.Module) -> bool:
-    return (
-        not is_inspected()
-        and (x.is_cpu or x.is_cuda)
-        and x.numel() > 0
-        and all(_can_be_bypassed(layer) for layer in layers)
-    )
-
-
-def _runs_in_bands(x: Tensor, *layers: nn.Module) -> bool:
-    return x.is_cpu and not torch.compiler.is_compiling() and _can_be_fused(x, *layers)
-
-
-def _can_be_bypassed(layer: nn.Module) -> bool:
-    """The tuned path reads layers' weights without calling them, or calls them once per band.
-
-    That would skip a hook, an active dropout, or a replacement such as a LoRA or quantised layer.
-    """
-    if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
-        return False
-    if type(layer) is nn.Dropout:
-        return not (layer.training and layer.p)
-    if type(layer) is nn.GELU:
-        return layer.approximate == "none"
-    if type(layer) is nn.LayerNorm:
-        return layer.bias is not None
-    if type(layer) is nn.Linear:
-        return type(layer.weight) in (nn.Parameter, Tensor)
-    return type(layer) in _KNOWN_LAYERS and all(map(_can_be_bypassed, layer.children()))
+_WIDEST_HEAD = 64  # beyond it, the attention kernels outgrow a small GPU's shared memory
 
 
 class TunedBlock(SwinBlock):
+    requires_kernels = False
+
     def forward(self, x: Tensor) -> Tensor:
-        if not _can_be_fused(x, self.norm1, self.attn, self.norm2, self.ffn):
+        norm1, attn, norm2, ffn = layers = self.norm1, self.attn, self.norm2, self.ffn
+        if not can_be_fused(x, layers):
             return super().forward(x)
 
-        attention = self.attn.w_msa
-        fc1, fc2 = self.ffn.get_submodule("layers.0.0"), self.ffn.layers[1]
-        qkv_bias = attention.qkv.bias
-        if qkv_bias is None:
-            qkv_bias = attention.qkv.weight.new_zeros(attention.qkv.out_features)
+        attention = attn.w_msa
+        qkv, proj = attention.qkv, attention.proj
+        (fc1, _, _), fc2, _ = ffn.layers
+        if (qkv_bias := qkv.bias) is None:
+            qkv_bias = qkv.weight.new_zeros(qkv.out_features)
         weights: list[Any] = [
-            *(self.norm1.weight, self.norm1.bias, attention.qkv.weight, qkv_bias),
-            *(attention.position_bias(), attention.proj.weight, attention.proj.bias),
-            *(self.norm2.weight, self.norm2.bias, fc1.weight, fc1.bias, fc2.weight, fc2.bias),
+            *(norm1.weight, norm1.bias, norm2.weight, norm2.bias, attention.position_table()),
+            *(qkv.weight, proj.weight, fc1.weight, fc2.weight),
+            *(qkv_bias, proj.bias, fc1.bias, fc2.bias),
         ]
-        branch_scales = None
-        if self.drop_path.training and self.drop_path.drop_prob:
-            # The same two draws as the plain block makes, so that a seed gives the same run.
-            branch_scales = torch.stack([self.drop_path(x.new_ones(x.shape[0])) for _ in range(2)])
-        keeps_hidden = x.is_cpu and attention.proj.out_features >= _COSTLY_TO_RECOMPUTE
+        dtype, channels = compute_dtype(x), proj.out_features
+        fits = self.requires_kernels or channels <= _WIDEST_HEAD * attention.heads
+        on_kernels = fits and runs_on_kernels(x, self.requires_kernels)
+        keeps_hidden = x.is_cpu and not on_kernels and channels >= _COSTLY_TO_RECOMPUTE
         settings = BlockSettings(
-            *(self.attn.window, self.attn.shift, attention.scale, self.norm1.eps),
-            *(compute_dtype(x), keeps_hidden, self._tile_tokens(x)),
+            *(attn.window, attn.shift, attention.scale, norm1.eps, dtype, keeps_hidden),
+            None if on_kernels else tokens_per_tile(x, dtype),
         )
-        return fused_block(x, branch_scales, BlockWeights(*weights), settings)
+        return fused_block(x, self._branch_scales(x), BlockWeights(*weights), settings)
 
-    def _tile_tokens(self, x: Tensor) -> int | None:
-        return tokens_per_tile(x, compute_dtype(x))
-
-
-@torch.compiler.assume_constant_result
-def _triton_interprets() -> bool:
-    from triton import knobs  # torch comes with Triton only on Linux
-
-    return knobs.runtime.interpret
-
-
-class TritonBlock(TunedBlock):
-    def _tile_tokens(self, x: Tensor) -> None:
-        interpreted = _triton_interprets()
-        if not (x.is_cuda or interpreted):
-            raise UserError(
-                "SwinBackbone: backend='triton' needs CUDA tensors. On the CPU write "
-                "backend='auto', or set TRITON_INTERPRET=1 to debug the kernels."
-            )
-        dtype = compute_dtype(x)
-        if dtype == torch.float64 or (interpreted and dtype == torch.bfloat16):
-            where = "Triton's interpreter" if interpreted else "backend='triton'"
-            raise UserError(f"SwinBackbone: {where} cannot compute in {dtype}")
+    def _branch_scales(self, x: Tensor) -> Tensor | None:
+        drop_path = self.drop_path
+        if not (drop_path.training and drop_path.drop_prob):
+            return None
+        # The same two draws as the plain block makes, so that a seed gives the same run.
+        dtype, keep = torch.promote_types(x.dtype, torch.float32), 1 - drop_path.drop_prob
+        draws = [torch.rand(x.shape[0], dtype=dtype, device=x.device) for _ in range(2)]
+        return torch.stack(draws).add_(keep).floor_().div_(keep)
 
 
 class TunedEmbedding(PatchEmbedding):
+    requires_kernels = False
+
     def forward(self, images: Tensor) -> Tensor:
         plain = super().forward
-        if not _runs_in_bands(images, *self.children()):
+        if not _is_tuned(images, self.projection, self.norm):
+            return plain(images)
+        if runs_on_kernels(images, self.requires_kernels):
+            # As a matrix product, since cuDNN plans anew for every image size.
+            pixels = pad_to_multiple(images.permute(0, 2, 3, 1), self.patch)
+            patches = pixels.unfold(1, self.patch, self.patch).unfold(2, self.patch, self.patch)
+            patches = patches.to(compute_dtype(images), memory_format=torch.contiguous_format)
+            projection = self.projection
+            x = F.linear(patches.flatten(3), projection.weight.flatten(1), projection.bias)
+            return _kernel_norm(x, self.norm, _norm_dtype(x), "tokens")
+        if not images.is_cpu:
             return plain(images)
 
         def embed(band: Tensor) -> Tensor:
@@ -118,13 +85,19 @@ class TunedEmbedding(PatchEmbedding):
 
 
 class TunedMerging(PatchMerging):
+    requires_kernels = False
+
     def forward(self, x: Tensor) -> Tensor:
-        if self.stride != 2 or not _runs_in_bands(x, *self.children()):
+        norm: Any = self.norm
+        if self.stride != 2 or not _is_tuned(x, norm, self.reduction):
+            return super().forward(x)
+        if runs_on_kernels(x, self.requires_kernels):
+            return self.reduction(_kernel_norm(x, norm, compute_dtype(x), "cells"))
+        if not x.is_cpu:
             return super().forward(x)
 
         # Whole tokens side by side are far cheaper to gather than OpenMMLab's interleaved
         # channels, so the weights are reordered instead.
-        norm: Any = self.norm
         gain, bias, weight = (
             tensor.unflatten(-1, (-1, 4)).mT.flatten(-2)
             for tensor in (norm.weight, norm.bias, self.reduction.weight.to(compute_dtype(x)))
@@ -140,7 +113,38 @@ class TunedMerging(PatchMerging):
         return in_bands(merge, x, 2, row_dims=(1, 1))
 
 
-def to_feature_map_tuned(x: Tensor, norm: nn.Module) -> Tensor:
-    if not _runs_in_bands(x, norm):
-        return to_feature_map(x, norm)
-    return in_bands(lambda band: norm(band).permute(0, 3, 1, 2), x, 1, row_dims=(1, 2))
+def to_feature_map_tuned(x: Tensor, norm: nn.Module, requires_kernels: bool = False) -> Tensor:
+    if _is_tuned(x, norm):
+        if runs_on_kernels(x, requires_kernels):
+            return _kernel_norm(x, norm, _norm_dtype(x), "map")
+        if x.is_cpu:
+            return in_bands(lambda band: norm(band).permute(0, 3, 1, 2), x, 1, row_dims=(1, 2))
+    return to_feature_map(x, norm)
+
+
+class TritonBlock(TunedBlock):
+    requires_kernels = True
+
+
+class TritonEmbedding(TunedEmbedding):
+    requires_kernels = True
+
+
+class TritonMerging(TunedMerging):
+    requires_kernels = True
+
+
+def _is_tuned(x: Tensor, *layers: nn.Module) -> bool:
+    """Between the blocks, torch.compile does as well with the plain layers."""
+    return not torch.compiler.is_compiling() and can_be_fused(x, layers)
+
+
+def _kernel_norm(x: Tensor, norm: Any, dtype: torch.dtype, layout: str) -> Tensor:
+    from swin_mm.ops.kernels.norm import layer_norm  # torch comes with Triton only on Linux
+
+    return layer_norm(x, norm.weight, norm.bias, norm.eps, dtype, layout)
+
+
+def _norm_dtype(x: Tensor) -> torch.dtype:
+    """That of torch's norm."""
+    return torch.float32 if x.is_cuda and torch.is_autocast_enabled("cuda") else x.dtype

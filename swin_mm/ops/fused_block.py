@@ -1,7 +1,7 @@
 """A `BlockPass` as one differentiable operation."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from swin_mm.ops.block_pass import SAVED_PER_SECTION, BlockPass, BlockSettings, BlockWeights
+from swin_mm.ops.block_pass import SAVED_PER_SECTION, BlockPass
+from swin_mm.ops.block_spec import BlockSettings, BlockWeights
 
 
 def fused_block(
@@ -26,7 +27,7 @@ class _FusedBlock(torch.autograd.Function):
     def forward(
         ctx: Any, settings: BlockSettings, branch_scales: Tensor | None, x: Tensor, *weights: Tensor
     ) -> Tensor:
-        output, *saved = _forward(x, branch_scales, weights, settings, save=True)
+        output, *saved = _forward(x, branch_scales, BlockWeights(*weights), settings, save=True)
         ctx.settings = settings
         ctx.save_for_backward(x, branch_scales, *weights, *saved)
         return output
@@ -39,30 +40,29 @@ class _FusedBlock(torch.autograd.Function):
         weights, saved = rest[:count], rest[count:]
         if torch.compiler.is_compiling():
             return None, None, *_backward_op(grad, saved, x, branch_scales, weights, *ctx.settings)
-        with _block_pass(x, branch_scales, weights, ctx.settings) as block:
+        with _setting_for(x, ctx.settings):
+            block = BlockPass(x, branch_scales, BlockWeights(*weights), ctx.settings)
             return None, None, *block.backward(saved, grad)
 
 
 def _forward(
     x: Tensor,
     branch_scales: Tensor | None,
-    weights: Sequence[Tensor],
+    weights: BlockWeights,
     settings: BlockSettings,
     save: bool,
 ) -> list[Tensor]:
     if torch.compiler.is_compiling():
         return _forward_op(save, x, branch_scales, list(weights), *settings)
-    with _block_pass(x, branch_scales, weights, settings) as block:
-        return block.forward(save)
+    with _setting_for(x, settings):
+        return BlockPass(x, branch_scales, weights, settings).forward(save)
 
 
-@contextmanager
-def _block_pass(
-    x: Tensor, branch_scales: Tensor | None, weights: Sequence[Tensor], settings: Sequence[Any]
-) -> Iterator[BlockPass]:
-    # Triton launches on the current device, wherever its tensors are.
-    with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
-        yield BlockPass(x, branch_scales, BlockWeights(*weights), BlockSettings(*settings))
+def _setting_for(x: Tensor, settings: BlockSettings) -> AbstractContextManager[Any]:
+    """PyTorch's layers choose their own types, and Triton launches on the current device."""
+    if settings.tile_tokens:
+        return torch.autocast(x.device.type, enabled=False)
+    return torch.cuda.device_of(x)
 
 
 # To torch.compile, each pass is one opaque operator: its graph is then the same for every image
@@ -78,10 +78,10 @@ _PASS_SCHEMA = (
     "swin_mm::block", mutates_args=(), schema=f"(bool save, {_PASS_SCHEMA}) -> Tensor[]"
 )
 def _forward_op(
-    save: bool, x: Tensor, branch_scales: Tensor | None, weights: list[Tensor], *settings: Any
+    save: bool, x: Tensor, branch_scales: Tensor | None, weights: list[Tensor], *values: Any
 ) -> list[Tensor]:
-    with _block_pass(x, branch_scales, weights, settings) as block:
-        output, *saved = block.forward(save)
+    with _setting_for(x, settings := BlockSettings(*values)):
+        output, *saved = BlockPass(x, branch_scales, BlockWeights(*weights), settings).forward(save)
     if len(saved) > SAVED_PER_SECTION:
         saved = [torch.cat(saved[part::SAVED_PER_SECTION]) for part in range(SAVED_PER_SECTION)]
     return [output, *saved]
@@ -94,7 +94,7 @@ def _(
     settings = BlockSettings(*values)
     tokens, channels = x.shape[0] * x.shape[1] * x.shape[2], x.shape[3]
     named = BlockWeights(*weights)
-    memo_width = 0 if settings.tile_tokens else named.position_bias.shape[0]
+    memo_width = 0 if settings.tile_tokens else named.position_table.shape[1]
     hidden_width = named.fc1_weight.shape[0] if settings.keeps_hidden else 0
     saved = [
         x.new_empty(tokens, 3 * channels, dtype=settings.dtype),
@@ -117,9 +117,10 @@ def _backward_op(
     x: Tensor,
     branch_scales: Tensor | None,
     weights: list[Tensor],
-    *settings: Any,
+    *values: Any,
 ) -> list[Tensor]:
-    with _block_pass(x, branch_scales, weights, settings) as block:
+    with _setting_for(x, settings := BlockSettings(*values)):
+        block = BlockPass(x, branch_scales, BlockWeights(*weights), settings)
         counts = [section.token_count for section in block.sections]
         by_section = zip(*(matrix.split(counts) for matrix in saved), strict=True)
         grad_x, *grads = block.backward([*chain(*by_section)], grad)

@@ -22,13 +22,15 @@ def tile_sections(
     in_base_2 = qkv_bias.is_cpu and qkv_bias.dtype != torch.float16
     biases = [(position_bias * unit).to(qkv_bias.dtype) for unit in (1, _LOG2_E)[: 1 + in_base_2]]
     tiles = split_into_tiles(grid, tile_tokens, qkv_bias.device)
-    return [TileSection(tile, scale, qkv_bias, *biases) for tile in tiles]
+    grid_tokens = grid.batch * grid.height * grid.width
+    return [TileSection(tile, grid_tokens, scale, qkv_bias, *biases) for tile in tiles]
 
 
 class TileSection(NamedTuple):
     """The `Section` of one tile."""
 
     tile: Tile
+    grid_tokens: int
     scale: float
     qkv_bias: Tensor  # what a padded token's query, key and value are
     position_bias: Tensor  # [heads, query, key]
@@ -41,7 +43,9 @@ class TileSection(NamedTuple):
     def take(self, rows: Tensor) -> Tensor:
         return rows.index_select(0, self.tile.tokens)
 
-    def place(self, values: Tensor, rows: Tensor) -> Tensor:
+    def place(self, values: Tensor, rows: Tensor | None) -> Tensor:
+        if rows is None:
+            rows = values.new_empty(self.grid_tokens, values.shape[1])
         _copy_rows(values, rows, self.tile.tokens)
         return rows
 

@@ -72,3 +72,8 @@ def relative_position_index(window: int) -> Tensor:
     positions = torch.cartesian_prod(torch.arange(window), torch.arange(window))
     dy, dx = (positions[:, None] - positions[None, :] + window - 1).unbind(-1)
     return dy * (2 * window - 1) + dx
+
+
+def position_bias(table: Tensor, index: Tensor) -> Tensor:
+    """`table` [offsets, heads] and its `relative_position_index` → [heads, window², window²]"""
+    return table.T.index_select(1, index.flatten()).unflatten(1, index.shape)

@@ -4,20 +4,23 @@ Each window's slots are traced back to their tokens, so nothing is padded, rolle
 and the attention matrix never leaves the chip. A program walks many windows of one head.
 """
 
-from typing import Any, NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from swin_mm.ops import windows
+from swin_mm.ops.kernels.launch import ceil_div, kernel, power_of_2, product_precision
+from swin_mm.ops.kernels.prepare import LOG2_E
 
-_MASKED_LOGIT = tl.constexpr(windows.MASKED_LOGIT)
-_SIZES = ["height", "width", "heads", "window_count"]
+_MASKED_LOGIT = tl.constexpr(windows.MASKED_LOGIT * LOG2_E.value)
+_SIZES = ("scale", "height", "width", "heads", "window_count")
 # A few waves of a large GPU. Backward stores one partial bias gradient per program.
-_FORWARD_PROGRAMS = 2048
-_BACKWARD_PROGRAMS = 512
+_FORWARD_PROGRAMS = 1056
+_BACKWARD_PROGRAMS = 528
+_FORWARD_STAGES, _BACKWARD_STAGES = 1, 1
+_LARGE_WINDOW_BLOCK = 32
+_BYTES_PER_WARP = 32
 
 
 @triton.jit
@@ -39,9 +42,8 @@ def _locate(window, slots, height, width, WINDOW: tl.constexpr, SHIFT: tl.conste
 def _cells(matrix, rows, is_token, row_heads, head, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
     """Pointers to one head's channels in a matrix of `row_heads` heads per row, and their mask."""
     dims = tl.arange(0, BLOCK_DIM)[None, :]
-    return matrix + (rows[:, None] * row_heads + head).to(tl.int64) * DIM + dims, is_token[
-        :, None
-    ] & (dims < DIM)
+    starts = matrix + (rows[:, None] * row_heads + head).to(tl.int64) * DIM
+    return starts + dims, is_token[:, None] & (dims < DIM)
 
 
 @triton.jit
@@ -61,36 +63,28 @@ def _read_padded(
     qkv, padding, rows, is_token, heads, head, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr
 ):
     """Keys or values. Those of the image's padding are real: they equal the qkv bias."""
-    dims = tl.arange(0, BLOCK_DIM)
-    fill = tl.load(padding + head * DIM + dims, dims < DIM, other=0.0)
-    values = _read(qkv, rows, is_token, 3 * heads, head, DIM, BLOCK_DIM)
-    return tl.where(is_token[:, None], values, fill[None, :])
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    own = qkv + (rows * 3 * heads + head).to(tl.int64) * DIM
+    starts = tl.where(is_token, own, padding + head * DIM)
+    return tl.load(starts[:, None] + dims, dims < DIM, other=0.0)
 
 
 @triton.jit
-def _bias_cells(bias, matrix, queries, keys, AREA: tl.constexpr):
-    pointers = bias + matrix.to(tl.int64) * AREA * AREA + queries[:, None] * AREA + keys[None, :]
-    return pointers, (queries[:, None] < AREA) & (keys[None, :] < AREA)
-
-
-@triton.jit
-def _read_bias(bias, head, queries, keys, AREA: tl.constexpr):
-    """Keys past the window's end only fill the block up, and get no weight."""
-    pointers, mask = _bias_cells(bias, head, queries, keys, AREA)
-    values = tl.load(pointers, mask, other=0.0).to(tl.float32)
-    return tl.where(keys[None, :] < AREA, values, float("-inf"))
+def _bias_cells(bias, matrix, queries, keys, SLOTS: tl.constexpr):
+    return bias + matrix.to(tl.int64) * SLOTS * SLOTS + queries[:, None] * SLOTS + keys[None, :]
 
 
 @triton.jit
 def _logits(q, k, bias, q_regions, k_regions, scale, SHIFT: tl.constexpr, PRECISION: tl.constexpr):
-    logits = tl.dot(q, tl.trans(k), input_precision=PRECISION) * scale + bias
+    """In base 2."""
+    logits = tl.dot(q, tl.trans(k), input_precision=PRECISION) * (scale * LOG2_E) + bias
     if SHIFT > 0:
-        logits += tl.where(q_regions[:, None] == k_regions[None, :], 0.0, _MASKED_LOGIT)
+        logits = tl.where(q_regions[:, None] == k_regions[None, :], logits, logits + _MASKED_LOGIT)
     return logits
 
 
-@triton.jit(do_not_specialize=_SIZES)
-def _forward_kernel(
+@kernel(*_SIZES)
+def _attention_kernel(
     qkv, bias, padding, output, log_sums, scale, height, width, heads, window_count,
     WINDOW: tl.constexpr, SHIFT: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
     BLOCK: tl.constexpr, BLOCKS: tl.constexpr, PRECISION: tl.constexpr,
@@ -99,7 +93,7 @@ def _forward_kernel(
     # The remainder lets the compiler see that a window of one block has the same queries and keys.
     queries = tl.program_id(2) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     if BLOCKS == 1:
-        bias_block = _read_bias(bias, head, queries, queries, WINDOW * WINDOW)
+        bias_block = tl.load(_bias_cells(bias, head, queries, queries, BLOCK))
 
     for window in range(tl.program_id(0), window_count, tl.num_programs(0)):
         q_rows, q_is_token, q_regions = _locate(window, queries, height, width, WINDOW, SHIFT)
@@ -115,21 +109,25 @@ def _forward_kernel(
                 qkv, padding, k_rows, k_is_token, heads, 2 * heads + head, DIM, BLOCK_DIM
             )
             if BLOCKS > 1:
-                bias_block = _read_bias(bias, head, queries, keys, WINDOW * WINDOW)
+                bias_block = tl.load(_bias_cells(bias, head, queries, keys, BLOCKS * BLOCK))
             logits = _logits(q, k, bias_block, q_regions, k_regions, scale, SHIFT, PRECISION)
-            new_peak = tl.maximum(peak, tl.max(logits, 1))
-            weights, decay = tl.exp(logits - new_peak[:, None]), tl.exp(peak - new_peak)
-            total = total * decay + tl.sum(weights, 1)
-            attended = tl.dot(
-                weights.to(v.dtype), v, attended * decay[:, None], input_precision=PRECISION
-            )
-            peak = new_peak
-        _write(output, attended / total[:, None], q_rows, q_is_token, heads, head, DIM)
-        tl.store(log_sums + q_rows * heads + head, peak + tl.log(total), q_is_token)
+            if BLOCKS == 1:
+                peak = tl.max(logits, 1)
+                weights = tl.exp2(logits - peak[:, None])
+                total = tl.sum(weights, 1)
+            else:
+                last_peak, peak = peak, tl.maximum(peak, tl.max(logits, 1))
+                weights, decay = tl.exp2(logits - peak[:, None]), tl.exp2(last_peak - peak)
+                total = total * decay + tl.sum(weights, 1)
+                attended *= decay[:, None]
+            attended = tl.dot(weights.to(v.dtype), v, attended, input_precision=PRECISION)
+        _write(output, attended * (1 / total)[:, None], q_rows, q_is_token, heads, head, DIM)
+        if BLOCKS > 1:
+            tl.store(log_sums + q_rows * heads + head, peak + tl.log2(total), q_is_token)
 
 
-@triton.jit(do_not_specialize=_SIZES)
-def _backward_kernel(
+@kernel(*_SIZES)
+def _attention_backward_kernel(
     qkv, bias, padding, output, log_sums, grad_output, grad_qkv, grad_bias,
     scale, height, width, heads, window_count,
     WINDOW: tl.constexpr, SHIFT: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
@@ -143,7 +141,7 @@ def _backward_kernel(
     or keeps one of each for the "bias". The compiler drops the sums that are never stored.
     """
     STEPS: tl.constexpr = 1 if WANTED == "bias" else BLOCKS
-    AREA: tl.constexpr = WINDOW * WINDOW
+    SLOTS: tl.constexpr = BLOCKS * BLOCK
     head, block = tl.program_id(1), tl.program_id(2)
     kept = block % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     first = block // BLOCKS % BLOCKS * BLOCK + tl.arange(0, BLOCK)
@@ -163,18 +161,22 @@ def _backward_kernel(
             v = _read_padded(
                 qkv, padding, k_rows, k_is_token, heads, 2 * heads + head, DIM, BLOCK_DIM
             )
-            attended = _read(output, q_rows, q_is_token, heads, head, DIM, BLOCK_DIM)
             grad = _read(grad_output, q_rows, q_is_token, heads, head, DIM, BLOCK_DIM)
-            # Padding asks no queries: an infinite sum gives its row no weights.
-            log_sum = tl.load(log_sums + q_rows * heads + head, q_is_token, other=float("inf"))
             # Read anew for each window: the registers are full.
-            bias_block = _read_bias(bias, head, queries, keys, AREA)
+            bias_block = tl.load(_bias_cells(bias, head, queries, keys, SLOTS))
 
             logits = _logits(q, k, bias_block, q_regions, k_regions, scale, SHIFT, PRECISION)
-            weights = tl.exp(logits - log_sum[:, None])
-            grad_v = tl.dot(tl.trans(weights.to(q.dtype)), grad, grad_v, input_precision=PRECISION)
-            mean_grad = tl.sum(grad.to(tl.float32) * attended.to(tl.float32), 1)
             grad_weights = tl.dot(grad, tl.trans(v), input_precision=PRECISION)
+            if BLOCKS == 1:
+                weights = tl.exp2(logits - tl.max(logits, 1)[:, None])
+                weights *= (1 / tl.sum(weights, 1))[:, None]
+                mean_grad = tl.sum(weights * grad_weights, 1)
+            else:  # padding asks no queries: an infinite sum gives its row no weights
+                log_sum = tl.load(log_sums + q_rows * heads + head, q_is_token, other=float("inf"))
+                weights = tl.exp2(logits - log_sum[:, None])
+                attended = _read(output, q_rows, q_is_token, heads, head, DIM, BLOCK_DIM)
+                mean_grad = tl.sum(grad.to(tl.float32) * attended.to(tl.float32), 1)
+            grad_v = tl.dot(tl.trans(weights.to(q.dtype)), grad, grad_v, input_precision=PRECISION)
             grad_logits = weights * (grad_weights - mean_grad[:, None])
             bias_sum += grad_logits
             grad_logits = grad_logits.to(q.dtype)
@@ -189,84 +191,72 @@ def _backward_kernel(
             _write(grad_qkv, grad_v, rows, is_token, 3 * heads, 2 * heads + head, DIM)
 
     if WANTED == "all" or WANTED == "bias":
-        pointers, mask = _bias_cells(grad_bias, tl.program_id(0) * heads + head, kept, first, AREA)
-        tl.store(pointers, bias_sum, mask)
+        partial = tl.program_id(0) * heads + head
+        tl.store(_bias_cells(grad_bias, partial, kept, first, SLOTS), bias_sum)
 
 
-class WholeGrid(NamedTuple):
-    """The `Section` of all the tokens, in their own order. Its matrices must be contiguous."""
+def _block_size(window: int) -> int:
+    """Window 7 is one block of 64. Window 12 is five of 32, since three of 64 waste more."""
+    return max(power_of_2(window * window), 16) if window <= 8 else _LARGE_WINDOW_BLOCK
 
-    grid: windows.WindowGrid
-    scale: float
-    position_bias: Tensor  # [heads, query, key]
-    qkv_bias: Tensor
 
-    @property
-    def token_count(self) -> int:
-        return self.grid.batch * self.grid.height * self.grid.width
+def window_slots(window: int) -> int:
+    """A window's area, rounded up to whole blocks."""
+    return windows.round_up(window * window, _block_size(window))
+
+
+class WholeGrid:
+    """The `Section` of all the tokens, in their own order. Its matrices must be contiguous.
+
+    `bias` is as `prepare` makes it, and `padding` is the qkv bias.
+    """
+
+    def __init__(self, grid: windows.WindowGrid, scale: float, bias: Tensor, padding: Tensor):
+        batch, height, width, window, shift = grid
+        self.token_count = batch * height * width
+        self.bias, self.padding = bias, padding
+        self.heads, slots, _ = bias.shape
+        self.window_count = batch * ceil_div(height, window) * ceil_div(width, window)
+        self.sizes = (float(scale), height, width, self.heads, self.window_count)
+        dim, block = padding.shape[0] // (3 * self.heads), _block_size(window)
+        self.blocks = slots // block
+        shape = (window, shift, dim, max(power_of_2(dim), 16), block, self.blocks)
+        self.constants = (*shape, product_precision(padding))
+        self.warps = max(block * padding.element_size() // _BYTES_PER_WARP, 1)
 
     def take(self, rows: Tensor) -> Tensor:
         return rows
 
-    def place(self, values: Tensor, rows: Tensor) -> Tensor:
+    def place(self, values: Tensor, rows: Tensor | None) -> Tensor:
         return values
 
     def attend(self, qkv: Tensor) -> tuple[Tensor, Tensor]:
-        """The memo is the log of each softmax's denominator."""
-        heads, options = len(self.position_bias), self._options(qkv)
-        output = qkv.new_empty(len(qkv), qkv.shape[1] // 3)
-        log_sums = qkv.new_empty(len(qkv), heads, dtype=torch.float32)
-        programs = self._programs(_FORWARD_PROGRAMS, options["BLOCKS"])
-        _forward_kernel[programs](
-            qkv, self.position_bias, self.qkv_bias, output, log_sums, **options
-        )
+        """The memo is the log of each softmax's denominator, for windows of several blocks."""
+        output = qkv.new_empty(self.token_count, qkv.shape[1] // 3)
+        log_sums = self.bias.new_empty(self.token_count, self.heads)
+        programs = self._programs(_FORWARD_PROGRAMS, self.blocks)
+        tensors = (qkv, self.bias, self.padding, output, log_sums)
+        _attention_kernel(programs, tensors, self.sizes, self.constants, self.warps, _FORWARD_STAGES)
         return output, log_sums
 
     def attend_backward(
         self, qkv: Tensor, output: Tensor, log_sums: Tensor, grad: Tensor
     ) -> tuple[Tensor, Tensor]:
-        options = self._options(qkv)
-        blocks = options["BLOCKS"]
+        blocks = self.blocks
         launches = {"queries": blocks, "keys": blocks, "bias": blocks**2}
         grad_qkv = torch.empty_like(qkv)
         partial_count = self._programs(_BACKWARD_PROGRAMS, blocks**2)[0]
-        partials = log_sums.new_empty(partial_count, *self.position_bias.shape)
-        tensors = (qkv, self.position_bias, self.qkv_bias, output, log_sums, grad, grad_qkv)
+        partials = self.bias.new_empty(partial_count, *self.bias.shape)
+        tensors = (qkv, self.bias, self.padding, output, log_sums, grad, grad_qkv, partials)
         for wanted, per_head in ({"all": 1} if blocks == 1 else launches).items():
             programs = self._programs(_BACKWARD_PROGRAMS, per_head)
-            _backward_kernel[programs](*tensors, partials, WANTED=wanted, **options)
+            constants = (*self.constants, wanted)
+            _attention_backward_kernel(
+                programs, tensors, self.sizes, constants, self.warps, _BACKWARD_STAGES
+            )
         return grad_qkv, partials.sum(0)
 
-    def _window_count(self) -> int:
-        batch, height, width, window, _ = self.grid
-        return batch * -(-height // window) * -(-width // window)
-
     def _programs(self, wanted: int, per_head: int) -> tuple[int, int, int]:
-        heads = len(self.position_bias)
-        windows_each = -(-self._window_count() * heads * per_head // wanted)
-        return -(-self._window_count() // windows_each), heads, per_head
-
-    def _options(self, qkv: Tensor) -> dict[str, Any]:
-        heads, area, _ = self.position_bias.shape
-        dim = qkv.shape[1] // (3 * heads)
-        # Window 7 is one block of 64. Window 12 is five of 32, since three of 64 waste more.
-        block = max(1 << (area - 1).bit_length(), 16) if area <= 64 else 32
-        allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return {
-            "scale": self.scale,
-            "height": self.grid.height,
-            "width": self.grid.width,
-            "heads": heads,
-            "window_count": self._window_count(),
-            "WINDOW": self.grid.window,
-            "SHIFT": self.grid.shift,
-            "DIM": dim,
-            "BLOCK_DIM": max(1 << (dim - 1).bit_length(), 16),
-            "BLOCK": block,
-            "BLOCKS": -(-area // block),
-            # Three TF32 products make up one of float32's accuracy.
-            "PRECISION": "tf32" if allows_tf32 else "tf32x3",
-            "num_warps": max(block * qkv.element_size() // 32, 1),
-            "num_stages": 1,
-            "enable_fp_fusion": True,
-        }
+        wanted *= (4 if self.blocks > 1 else 1)  # these programs are smaller
+        windows_each = ceil_div(self.window_count * self.heads * per_head, wanted)
+        return ceil_div(self.window_count, windows_each), self.heads, per_head
