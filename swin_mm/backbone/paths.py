@@ -20,7 +20,10 @@ _FIRST_SUPPORTED_GPU = (8, 0)  # Triton's own limit
 
 def can_be_fused(x: Tensor, layers: Iterable[Any]) -> bool:
     return (
-        not is_inspected() and (x.is_cpu or x.is_cuda) and x.numel() > 0 and _can_be_bypassed(layers)
+        not is_inspected()
+        and (x.is_cpu or x.is_cuda)
+        and x.numel() > 0
+        and _can_be_bypassed(layers)
     )
 
 
@@ -84,7 +87,13 @@ def _try_triton(device: int) -> bool:
         from triton.runtime import driver
 
         driver.active.get_current_target()  # builds Triton's launcher, the first time
-    except (ImportError, OSError, RuntimeError, AssertionError, subprocess.SubprocessError) as error:
+    except (
+        ImportError,
+        OSError,
+        RuntimeError,
+        AssertionError,
+        subprocess.SubprocessError,
+    ) as error:
         warnings.warn(
             f"SwinBackbone takes its slower PyTorch path, since Triton does not start: {error}. "
             "Triton needs a C compiler and Python's headers.",

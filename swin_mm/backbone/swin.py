@@ -31,7 +31,12 @@ from swin_mm.weights.loading import load_pretrained
 
 _LAYERS: dict[str, Any] = {
     "auto": (TunedEmbedding, TunedBlock, TunedMerging, to_feature_map_tuned),
-    "triton": (TritonEmbedding, TritonBlock, TritonMerging, partial(to_feature_map_tuned, requires_kernels=True)),
+    "triton": (
+        TritonEmbedding,
+        TritonBlock,
+        TritonMerging,
+        partial(to_feature_map_tuned, requires_kernels=True),
+    ),
     "torch": (PatchEmbedding, SwinBlock, PatchMerging, to_feature_map),
 }
 

@@ -1,6 +1,5 @@
 """A `BlockPass` as one differentiable operation."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any

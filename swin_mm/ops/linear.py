@@ -22,18 +22,18 @@ def _onednn_dtypes() -> tuple[torch.dtype, ...]:
     return (torch.float32, torch.bfloat16) if has_bfloat16 else (torch.float32,)
 
 
-def _on_onednn(x: Tensor) -> bool:
+def on_onednn(x: Tensor) -> bool:
     return x.is_cpu and x.dtype in _onednn_dtypes() and bool(torch.backends.mkldnn.enabled)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _on_onednn(x):
+    if on_onednn(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if _on_onednn(x):
+    if on_onednn(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu", [], "none")
     return F.gelu(F.linear(x, weight, bias))
 
@@ -44,7 +44,7 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """`grad` [N, out] and `x` [N, in] → [out, in]."""
-    if x.dtype != torch.float32 or not _on_onednn(x):
+    if x.dtype != torch.float32 or not on_onednn(x):
         return grad.T @ x
     # oneDNN copies its first operand into row order, so that should be the narrower one.
     if grad.shape[1] <= x.shape[1]:

@@ -69,7 +69,9 @@ class TorchLayers:
     def linear_backward(
         self, layer: str, x: Tensor, grad: Tensor, of_bias: Tensor | None = None
     ) -> Tensor:
-        self._accumulate(layer, weight_gradient(grad, x), grad.sum(0) if of_bias is None else of_bias)
+        self._accumulate(
+            layer, weight_gradient(grad, x), grad.sum(0) if of_bias is None else of_bias
+        )
         return input_gradient(grad, self.linears[layer][0])
 
     def contract_backward(self, normed: Tensor, hidden: Tensor, grad: Tensor) -> Tensor:
@@ -88,7 +90,9 @@ class TorchLayers:
 
     def gradients(self) -> list[Tensor]:
         of_pairs = self.grads["position_table"].flatten(1).T
-        of_table = of_pairs.new_zeros(self.table.shape).index_add_(0, self.index.flatten(), of_pairs)
+        of_table = of_pairs.new_zeros(self.table.shape).index_add_(
+            0, self.index.flatten(), of_pairs
+        )
         return list(BlockWeights(**self.grads | {"position_table": of_table}))
 
     def _readable(self, layer: str, x: Tensor) -> Tensor:

@@ -211,7 +211,9 @@ class WholeGrid:
     `bias` is as `prepare` makes it, and `padding` is the qkv bias.
     """
 
-    def __init__(self, grid: windows.WindowGrid, scale: float, bias: Tensor, padding: Tensor):
+    def __init__(
+        self, grid: windows.WindowGrid, scale: float, bias: Tensor, padding: Tensor
+    ) -> None:
         batch, height, width, window, shift = grid
         self.token_count = batch * height * width
         self.bias, self.padding = bias, padding
@@ -236,7 +238,9 @@ class WholeGrid:
         log_sums = self.bias.new_empty(self.token_count, self.heads)
         programs = self._programs(_FORWARD_PROGRAMS, self.blocks)
         tensors = (qkv, self.bias, self.padding, output, log_sums)
-        _attention_kernel(programs, tensors, self.sizes, self.constants, self.warps, _FORWARD_STAGES)
+        _attention_kernel(
+            programs, tensors, self.sizes, self.constants, self.warps, _FORWARD_STAGES
+        )
         return output, log_sums
 
     def attend_backward(
@@ -257,6 +261,6 @@ class WholeGrid:
         return grad_qkv, partials.sum(0)
 
     def _programs(self, wanted: int, per_head: int) -> tuple[int, int, int]:
-        wanted *= (4 if self.blocks > 1 else 1)  # these programs are smaller
+        wanted *= 4 if self.blocks > 1 else 1  # these programs are smaller
         windows_each = ceil_div(self.window_count * self.heads * per_head, wanted)
         return ceil_div(self.window_count, windows_each), self.heads, per_head

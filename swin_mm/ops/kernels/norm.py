@@ -120,7 +120,9 @@ def forward(
     """Of contiguous tensors, outside autograd."""
     shape, sizes, constants, warps = _plan(x, layout)
     normed = x.new_empty(shape, dtype=dtype)
-    _norm_kernel((sizes[2], 1, 1), (x, weight, bias, normed), (float(eps), *sizes), constants, warps)
+    _norm_kernel(
+        (sizes[2], 1, 1), (x, weight, bias, normed), (float(eps), *sizes), constants, warps
+    )
     return normed
 
 

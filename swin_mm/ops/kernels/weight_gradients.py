@@ -74,7 +74,13 @@ def _weight_gradients_kernel(
         if job == 2:
             x, grad, height, start = fc1_input, grad_fc1, hidden, 4 * square
         if job == 3:
-            x, grad, height, width, start = fc2_input, grad_fc2, channels, hidden, 4 * square + oblong
+            x, grad, height, width, start = (
+                fc2_input,
+                grad_fc2,
+                channels,
+                hidden,
+                4 * square + oblong,
+            )
         if tile < tl.cdiv(height, ROWS) * tl.cdiv(width, COLUMNS):
             _outer_product(
                 grad + first * height, x + first * width, partials + start, tile, count,
@@ -105,7 +111,12 @@ def weight_gradients(operands: Sequence[Tensor], grad_attended: Tensor) -> list[
     `operands` has each layer's input and then its output's gradient.
     """
     (token_count, channels), hidden = grad_attended.shape, operands[5].shape[1]
-    shapes = ((3 * channels, channels), (channels, channels), (hidden, channels), (channels, hidden))
+    shapes = (
+        (3 * channels, channels),
+        (channels, channels),
+        (hidden, channels),
+        (channels, hidden),
+    )
     rows, columns, step, warps, stages = _TILING[grad_attended.element_size()]
     tiles = [ceil_div(height, rows) * ceil_div(width, columns) for height, width in shapes]
     share = ceil_div(token_count, max(_PROGRAMS // sum(tiles), 1) * step) * step
