@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import assert_same_results, outputs_and_gradients, randomised
+from helpers import assert_close, assert_same_results, outputs_and_gradients, randomised
 from mmdet.models import SingleRoIExtractor
 from mmseg.models import UPerHead
 
@@ -22,16 +22,41 @@ def pyramid(height, width, channels=(4, 4, 4, 4), batch=2):
     return [torch.randn(batch, count, *size) for count, size in zip(channels, sizes, strict=True)]
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_roi_features_match_stock(seed):
+def maps_and_boxes(seed, count, device):
     torch.manual_seed(seed)
     height, width = torch.randint(8, 700, (2,)).tolist()
     # Tiny, huge, thin and empty boxes, some partly or wholly outside the image.
-    corners = torch.rand(200, 2) * torch.tensor([width + 80, height + 80]) - 40
-    sides = torch.rand(200, 2) ** 3 * 900 * (torch.rand(200, 2) > 0.05)
-    rois = torch.cat([torch.randint(2, (200, 1)), corners, corners + sides], dim=1)
+    corners = torch.rand(count, 2) * torch.tensor([width + 80, height + 80]) - 40
+    sides = torch.rand(count, 2) ** 3 * 900 * (torch.rand(count, 2) > 0.05)
+    rois = torch.cat([torch.randint(2, (count, 1)), corners, corners + sides], dim=1)
+    return [level.to(device) for level in pyramid(height, width)], rois.to(device)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_roi_features_match_stock(seed, device):
     size = [7, 14, (3, 5), 1][seed % 4]
-    assert_same_results(*extractors(size), pyramid(height, width), rois)
+    assert_same_results(*extractors(size), *maps_and_boxes(seed, 200, device))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the test above runs it")
+def test_the_roi_kernel_matches_stock_in_the_interpreter():
+    kernel = pytest.importorskip("swin_mm.ops.kernels.roi_align").pyramid_roi_align
+    ours, stock = extractors((2, 3))
+    ours.forward = lambda maps, rois: kernel(
+        maps, rois, ours.map_roi_levels(rois, 4), (2, 3), [1 / 4, 1 / 8, 1 / 16, 1 / 32]
+    ).permute(0, 3, 1, 2)
+    maps = pyramid(60, 500)
+    boxes = [[-9, -9, 11, 6], [3, 50, 3, 70], [100, 20, 330, 76], [430, 30, 700, 230]]
+    rois = torch.tensor([[index % 2, *box] for index, box in enumerate(boxes)]).float()
+    assert_same_results(ours, stock, maps, torch.cat([rois, torch.tensor([[1, 0, 0, 450, 450]])]))
+
+
+@pytest.mark.parametrize("layer", [{}, {"sampling_ratio": 2}])
+def test_boxes_are_not_rounded_to_the_type_of_the_maps(layer, device):
+    maps, rois = maps_and_boxes(0, 50, device)
+    ours, stock = extractors(7, **layer)
+    found = ours([level.bfloat16() for level in maps], rois)
+    assert_close(found.float(), stock(maps, rois), 1e-2)
 
 
 @pytest.mark.parametrize("layer", [{}, {"sampling_ratio": 2}, {"aligned": False}])

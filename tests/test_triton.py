@@ -97,6 +97,15 @@ def test_swin_t_matches_mmdet_at_800_by_1333(window):
 
 
 @needs_gpu
+@pytest.mark.parametrize("window", [7, 12])
+def test_a_gpu_without_triton_matches_mmdet(window, monkeypatch):
+    monkeypatch.setattr("swin_mm.backbone.paths._try_triton", lambda device: False)
+    monkeypatch.setattr("swin_mm.ops.kernels.launch.Kernel.__call__", None)
+    models = [model.cuda() for model in backbone_pair(window_size=window)]
+    assert_same_results(*models, images(2, 3, 203, 317))
+
+
+@needs_gpu
 def test_offsets_past_32_bits():
     model = SwinBackbone(backend="triton", **ONE_STAGE).to(DEVICE).half().eval()
     x = images(1, 3, 2048, 2048).half()

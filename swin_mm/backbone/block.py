@@ -52,12 +52,14 @@ class WindowAttention(nn.Module):
             return self.qkv.weight.new_zeros(self.table_shape)
         return table
 
+    def position_bias(self) -> Tensor:
+        return windows.position_bias(self.position_table(), self.relative_position_index)
+
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """`x` is [B, windows, window², C], and `mask` [windows, window², window²]."""
         qkv = self.qkv(x).unflatten(-1, (3, self.heads, -1))
         q, k, v = qkv.permute(3, 0, 1, 4, 2, 5).unbind(0)  # each [B, windows, heads, window², d]
-        bias = windows.position_bias(self.position_table(), self.relative_position_index)
-        logits = (q * self.scale) @ k.mT + bias
+        logits = (q * self.scale) @ k.mT + self.position_bias()
         if mask is not None:
             logits = logits + mask[:, None].to(logits.dtype)
         attended = self.attn_drop(torch.softmax(logits, dim=-1)) @ v

@@ -1,4 +1,4 @@
-"""RoI features, faster on the CPU."""
+"""RoI features, faster."""
 
 import torch
 from mmcv.ops import RoIAlign
@@ -6,24 +6,40 @@ from mmdet.models import SingleRoIExtractor
 from mmdet.registry import MODELS
 from torch import Tensor
 
+from swin_mm.backbone.paths import runs_on_kernels
+from swin_mm.ops.eager import is_eager
 from swin_mm.ops.roi_align import roi_align
 
 
 @MODELS.register_module()
 class FastRoIExtractor(SingleRoIExtractor):
-    """`SingleRoIExtractor`'s values, in the layout in which CPU convolutions run twice as fast."""
+    """`SingleRoIExtractor`'s values, channels-last. The boxes stay fp32 under mixed precision."""
 
     def forward(
         self, feats: tuple[Tensor, ...], rois: Tensor, roi_scale_factor: float | None = None
     ) -> Tensor:
-        layer = self.roi_layers[0]
-        is_usual = type(layer) is RoIAlign and (
-            (layer.aligned, layer.sampling_ratio, layer.pool_mode) == (True, 0, "avg")
+        first = self.roi_layers[0]
+        is_usual = type(first) is RoIAlign and (
+            (first.aligned, first.sampling_ratio, first.pool_mode) == (True, 0, "avg")
         )
-        # A diverged model's boxes are not finite; the loss will say so.
-        if not (is_usual and rois.is_cpu and roi_scale_factor is None and rois.isfinite().all()):
-            return super().forward(feats, rois, roi_scale_factor)
+        if is_usual and roi_scale_factor is None and len(rois):
+            # A diverged model's boxes are not finite; the loss will say so.
+            if rois.is_cpu and rois.isfinite().all():
+                return self._level_by_level(feats, rois).permute(0, 3, 1, 2)
+            if is_eager() and runs_on_kernels(feats[0], are_required=False):
+                # Imported late: torch comes with Triton only on Linux.
+                from swin_mm.ops.kernels.roi_align import MOST_LEVELS, pyramid_roi_align
 
+                if len(feats) <= MOST_LEVELS:
+                    levels = self.map_roi_levels(rois, len(feats))
+                    scales = [layer.spatial_scale for layer in self.roi_layers]
+                    bins = pyramid_roi_align(feats, rois, levels, first.output_size, scales)
+                    return bins.permute(0, 3, 1, 2)
+        # It would round the boxes to the maps' type.
+        exact = torch.promote_types(feats[0].dtype, torch.float32)
+        return super().forward([level.to(exact) for level in feats], rois, roi_scale_factor)
+
+    def _level_by_level(self, feats: tuple[Tensor, ...], rois: Tensor) -> Tensor:
         levels = self.map_roi_levels(rois, len(feats))
         parts = []
         for level, (features, layer) in enumerate(zip(feats, self.roi_layers, strict=False)):
@@ -33,5 +49,4 @@ class FastRoIExtractor(SingleRoIExtractor):
             else:  # an empty slice keeps the level in the graph, as DDP requires
                 empty = features[:0, :, :1, :1].permute(0, 2, 3, 1)
                 parts.append(empty.expand(-1, *layer.output_size, -1))
-        in_given_order = levels.argsort(stable=True).argsort()
-        return torch.cat(parts).index_select(0, in_given_order).permute(0, 3, 1, 2)
+        return torch.cat(parts).index_select(0, levels.argsort(stable=True).argsort())
