@@ -18,6 +18,7 @@ def as_stock(cfg: Config) -> RunConfig:
     """Its model and pipelines: each class of ours becomes the stock one that it extends."""
     values = deepcopy(cfg.to_dict())
     del values["custom_imports"]
+    values["train_dataloader"].setdefault("num_workers", 2)  # our loop chooses; stock's does not
     library = _LIBRARIES[cfg.default_scope]
     for part in nested_dicts(values):
         name = part.get("type")

@@ -1,8 +1,14 @@
 """Any recipe at a size that runs in a second or two."""
 
+from pathlib import Path
+
 from swin_mm.engine.config import find_config, load_config, nested_dicts
 from swin_mm.weights.sizes import SIZES
 
+FAMILIES = [
+    *("mask_rcnn_swin_t_coco", "cascade_swin_t_coco", "htcpp_swin_b_coco"),
+    *("atss_swin_t_coco", "sparse_rcnn_swin_t_coco", "upernet_swin_t_ade20k"),
+]
 _WIDTHS = {256: 16, 512: 16, 1024: 32, 2048: 32}
 _WIDTH_KEYS = (
     *("in_channels", "out_channels", "feat_channels", "conv_out_channels", "fc_out_channels"),
@@ -28,3 +34,11 @@ def small_config(name):
         if part.get("type") == "ATSSHead":
             part["norm_cfg"] = dict(type="GN", num_groups=4)
     return cfg
+
+
+def write_small(name):
+    cfg = small_config(name)
+    for stage in ("train", "val", "test"):
+        cfg[f"{stage}_dataloader"].num_workers = 0
+    Path("small.py").write_text(cfg.pretty_text)
+    return "small.py"

@@ -9,7 +9,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, init_default_scope
 from mmengine.structures import PixelData
 from mmseg.structures import SegDataSample
-from small_models import small_config
+from small_models import FAMILIES, small_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from swin_mm.engine import precision
@@ -17,10 +17,6 @@ from swin_mm.engine.config import nested_dicts
 from swin_mm.engine.precision import feature_dtype, use_mixed_precision
 
 MASK_RCNN, UPERNET = "mask_rcnn_swin_t_coco", "upernet_swin_t_ade20k"
-FAMILIES = [
-    *(MASK_RCNN, "cascade_swin_t_coco", "htcpp_swin_b_coco"),
-    *("atss_swin_t_coco", "sparse_rcnn_swin_t_coco", UPERNET),
-]
 HALVES = (torch.bfloat16, torch.float16)
 HEIGHT, WIDTH = 64, 517  # bf16 has no 517
 

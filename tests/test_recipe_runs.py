@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from small_models import small_config
+from small_models import write_small
 
 from swin_mm.cli import main
 from swin_mm.engine.published import PUBLISHED
@@ -24,14 +24,6 @@ def options(data, image_size=128):
     return TrainOptions(
         data=data, work_dir=Path("run"), batch_size=2, iters=2, image_size=image_size, seed=0
     )
-
-
-def write_small(name):
-    cfg = small_config(name)
-    for stage in ("train", "val", "test"):
-        cfg[f"{stage}_dataloader"].num_workers = 0
-    Path("small.py").write_text(cfg.pretty_text)
-    return "small.py"
 
 
 def few_coco_images(source, root):

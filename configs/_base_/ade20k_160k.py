@@ -5,7 +5,6 @@ default_scope = "mmseg"
 
 train_dataloader = dict(
     batch_size=2,
-    num_workers=2,
     sampler=dict(type="DefaultSampler", shuffle=True),
     dataset=dict(
         type="LabelMapDataset",

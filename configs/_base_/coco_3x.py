@@ -21,7 +21,6 @@ _zoom_in = [
 ]
 train_dataloader = dict(
     batch_size=2,
-    num_workers=2,
     sampler=dict(type="DefaultSampler", shuffle=True),
     batch_sampler=dict(type="AspectRatioBatchSampler"),
     dataset=dict(

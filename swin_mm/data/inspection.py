@@ -12,8 +12,8 @@ from typing import Any
 
 from filelock import FileLock
 from platformdirs import user_cache_path
-from tqdm import tqdm  # type: ignore[import-untyped]
 
+from swin_mm.data.progress_bar import ProgressBar
 from swin_mm.errors import UserError
 
 _CACHE_FORMAT = 1  # raise it when an inspection changes
@@ -59,7 +59,8 @@ def with_progress[T](
     """A bar that appears after `delay` seconds, and does not flood a log file."""
     interval = 0.1 if sys.stderr.isatty() else 10
     # `leave=None` clears a bar that ran below another.
-    return iter(tqdm(items, title, count, leave=None, unit=unit, delay=delay, mininterval=interval))
+    bar = ProgressBar(items, title, count, leave=None, unit=unit, delay=delay, mininterval=interval)
+    return iter(bar)
 
 
 def file_stamp(path: str) -> list[int] | None:

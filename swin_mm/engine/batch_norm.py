@@ -1,22 +1,31 @@
 """Batch norms on small batches, and on steps that are taken back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 
-def note_statistics(model: nn.Module) -> Callable[[], None]:
-    """Returns a function that puts the running statistics back as they are now."""
-    noted = [(buffer, buffer.clone()) for norm in _batch_norms(model) for buffer in norm.buffers()]
+class RunningStatistics:
+    """A copy of a model's, to go back to."""
 
-    def restore() -> None:
-        for buffer, value in noted:
-            buffer.copy_(value)
+    def __init__(self, model: nn.Module) -> None:
+        buffers = [buffer for norm in _batch_norms(model) for buffer in norm.buffers()]
+        # A GPU copies a list in one launch only if it is all of one type.
+        types = {buffer.dtype for buffer in buffers}
+        self._live = [[each for each in buffers if each.dtype == dtype] for dtype in types]
+        self._noted = [[each.clone() for each in group] for group in self._live]
 
-    return restore
+    def note(self) -> None:
+        for noted, live in zip(self._noted, self._live, strict=True):
+            torch._foreach_copy_(noted, live)
+
+    def restore(self) -> None:
+        for noted, live in zip(self._noted, self._live, strict=True):
+            torch._foreach_copy_(live, noted)
 
 
 @contextmanager

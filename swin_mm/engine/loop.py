@@ -1,7 +1,6 @@
 """The training loop."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from itertools import chain, count, islice
@@ -9,20 +8,24 @@ from typing import Any
 
 import torch
 from mmengine import dist
-from mmengine.model import is_model_wrapper
 from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, Runner
 from torch import Tensor, nn
 
-from swin_mm.engine.batch_norm import lone_values_allowed, note_statistics
+from swin_mm.engine.batch_norm import RunningStatistics, lone_values_allowed
+from swin_mm.engine.feeding import preprocess, suited_to_machine
 from swin_mm.engine.memory import is_out_of_memory
+from swin_mm.engine.optimizer import accepts, gradient_norm, update_weights, with_loss_scaling
+from swin_mm.engine.precision import use_mixed_precision
 from swin_mm.engine.processes import unwrapped
 from swin_mm.engine.signals import deferred_signals
 from swin_mm.engine.steps import FORWARD_PASS, StepLoader, seed_everything
+from swin_mm.engine.tally import Tally
 from swin_mm.errors import UserError
 
 _ATTEMPTS_PER_STEP = 5
 _MOST_IMAGES_NAMED = 16
+_SCALARS_KEPT = 1000
 
 
 @LOOPS.register_module()
@@ -32,7 +35,7 @@ class StepTrainLoop(BaseLoop):
     A step takes the `auto_scale_lr.base_batch_size` images that the learning rate is meant for, in
     as many passes as the devices need. Hooks get `before_pause` ahead of each validation and of an
     early stop: a run resumed from a checkpoint made there, or after any step, goes on exactly as
-    it would have.
+    it would have. With `amp = True` in the config, the model runs in mixed precision.
     """
 
     dataloader: Any
@@ -57,7 +60,8 @@ class StepTrainLoop(BaseLoop):
         if dataloader["sampler"]["type"] == "InfiniteSampler":  # the loop repeats epochs itself
             sampler = {**dataloader["sampler"], "type": "DefaultSampler"}
             dataloader = {**dataloader, "sampler": sampler}
-        super().__init__(runner, dataloader)
+        device = next(runner.model.parameters()).device
+        super().__init__(runner, suited_to_machine(dataloader, device))
         scaling = runner.auto_scale_lr or {}
         batch_size = dataloader.get("batch_size", 1) * runner.world_size
         if not scaling.get("enable"):
@@ -72,6 +76,11 @@ class StepTrainLoop(BaseLoop):
         self._val_intervals = [(0, val_interval), *(dynamic_intervals or ())]
         self.stop_training = False
         self._epoch = self._iter = 0  # Runner.resume sets these two
+
+        # The runner has yet to build the optimizer, and EMA to copy the model.
+        self.dtype = use_mixed_precision(runner.model) if runner.cfg.get("amp") else torch.float32
+        if self.dtype == torch.float16:  # not in the config: the run may resume on another device
+            runner.optim_wrapper = with_loss_scaling(runner.optim_wrapper)
 
     @property
     def epoch(self) -> int:
@@ -166,6 +175,7 @@ class StepTrainLoop(BaseLoop):
         """Returns whether all of them were made."""
         runner = self.runner
         runner.model.train()
+        self._statistics = RunningStatistics(runner.model)
         with self.dataloader.load(self._seed, epoch, first, steps) as batches:
             for step, batch in zip(range(first, first + steps), batches, strict=False):
                 about = {"batch_idx": step if self.by_epoch else self._iter, "data_batch": batch}
@@ -176,25 +186,34 @@ class StepTrainLoop(BaseLoop):
                 if self.by_epoch:
                     runner.message_hub.update_info("steps_into_epoch", step + 1)
                 runner.call_hook("after_train_iter", **about, outputs=losses)
+                self._forget_old_scalars()
                 self._iter += 1
         return True
+
+    def _forget_old_scalars(self) -> None:
+        """mmengine copies the whole history of a logged value to add to it, up to a million."""
+        processor = self.runner.log_processor
+        if not processor.custom_cfg:  # which may ask for statistics of the whole run
+            for history in self.runner.message_hub.log_scalars.values():
+                history.max_length = max(processor.window_size, _SCALARS_KEPT)
 
     def _step(self, batches: Iterator[Any]) -> dict[str, Tensor] | None:
         """Update the weights, and return the losses. None if asked to stop first."""
         wrapper = self.runner.optim_wrapper
-        restore_statistics = note_statistics(self.runner.model)
+        self._statistics.note()
         suspects: list[str] = []
         for attempt in range(1, _ATTEMPTS_PER_STEP + 1):
             with ExitStack() as undo:
-                undo.callback(restore_statistics)
+                undo.callback(self._statistics.restore)
                 undo.callback(wrapper.zero_grad)
                 # Once a loss was not finite, the weights may be ruined and must not be saved.
-                found = self._accumulate(batches, may_stop=attempt == 1)
-                if found is None:
+                tally = self._accumulate(batches, may_stop=attempt == 1)
+                if tally is None:
                     return None
-                losses, images = found
-                if self._can_learn_from(losses["loss"]):
-                    wrapper.step()
+                norm = gradient_norm(wrapper)
+                losses, images, read_norm = tally.read(norm)
+                if losses["loss"].isfinite() and accepts(wrapper, read_norm):
+                    update_weights(wrapper, norm, read_norm)
                     wrapper.zero_grad()
                     undo.pop_all()
                     return losses
@@ -205,48 +224,39 @@ class StepTrainLoop(BaseLoop):
                 f"finite, so nothing is learnt from {_listed(blamed)}"
             )
             batches = self.dataloader.load_spare(self._seed, self._iter, attempt)
+        in_fp32 = ", or fp32 with --cfg-options amp=False" * (self.dtype == torch.float16)
         raise UserError(
             f"Training diverged: at step {self._iter + 1} the loss or its gradient was not finite "
             f"on {_ATTEMPTS_PER_STEP} batches in a row, of {_listed(suspects)}. No checkpoint was "
-            "replaced. Try a lower --lr."
+            f"replaced. Try a lower --lr{in_fp32}."
         )
 
-    def _accumulate(
-        self, batches: Iterator[Any], may_stop: bool
-    ) -> tuple[dict[str, Tensor], list[tuple[str, float]]] | None:
-        """Sum the gradients of a step. Returns its losses, and each image with its pass's loss."""
+    def _accumulate(self, batches: Iterator[Any], may_stop: bool) -> Tally | None:
+        """Sum the gradients of a step."""
+        # GPUs have to finish their work to agree on stopping, and their steps are short.
+        asks_each_pass = dist.get_comm_device().type == "cpu"
+        tally = Tally()
+        for number, batch in enumerate(batches, 1):
+            if may_stop and (asks_each_pass or number == 1) and self._is_asked_to_stop():
+                return None
+            self._run_pass(batch, number, tally)
+        return tally
+
+    def _run_pass(self, batch: Any, number: int, tally: Tally) -> None:
+        """A method of its own, so that nothing of a pass's graph lives on into the next."""
         runner, loader = self.runner, self.dataloader
         model, wrapper = runner.model, runner.optim_wrapper
         module = unwrapped(model)
-        totals: dict[str, Any] = defaultdict(float)
-        images = []
-        for number, batch in enumerate(batches, 1):
-            if may_stop and self._is_asked_to_stop():
-                return None
-            seed_everything((self._seed, FORWARD_PASS, self._iter, number, runner.rank))
-            samples = batch["data_samples"]
-            share = len(samples) * runner.world_size / loader.batch_size
-            is_local = is_model_wrapper(model) and number < loader.passes
-            with model.no_sync() if is_local else nullcontext():
-                with wrapper.optim_context(model):
-                    terms = model(**module.data_preprocessor(batch, True), mode="loss")
-                loss, logged = module.parse_losses(terms)
-                wrapper.backward(loss * share)
-            for name, value in logged.items():
-                totals[name] += value.detach() * len(samples)
-            pass_loss = loss.item()
-            images += [(str(sample.get("img_path")), pass_loss) for sample in samples]
-        losses = {name: total / len(images) for name, total in totals.items()}
-        dist.all_reduce(losses["loss"], "mean")
-        return losses, images
-
-    def _can_learn_from(self, loss: Tensor) -> bool:
-        if not loss.isfinite():
-            return False
-        if hasattr(self.runner.optim_wrapper, "loss_scaler"):  # it has to see overflows to adapt
-            return True
-        gradients = [each.grad for each in self.runner.model.parameters() if each.grad is not None]
-        return bool(nn.utils.get_total_norm(gradients).isfinite())
+        seed_everything((self._seed, FORWARD_PASS, self._iter, number, runner.rank))
+        images = [str(sample.get("img_path")) for sample in batch["data_samples"]]
+        share = len(images) * runner.world_size / loader.batch_size
+        is_local = model is not module and number < loader.passes
+        with model.no_sync() if is_local else nullcontext():
+            with wrapper.optim_context(model):
+                terms = model(**preprocess(module.data_preprocessor, batch), mode="loss")
+            loss, logged = module.parse_losses(terms)
+            wrapper.backward(loss * share)
+        tally.add(images, logged)
 
     def _is_asked_to_stop(self) -> bool:
         """All processes stop at the same place, whichever of them got the signal."""

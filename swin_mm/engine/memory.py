@@ -29,7 +29,8 @@ def memory_advice(error: Exception, cfg: Config, stage: str) -> str:
     """The flags that cut the memory of `stage` ('train', 'val' or 'test'), the harmless first."""
     loader = cfg[f"{stage}_dataloader"]
     options = []
-    if loader.get("num_workers") and re.search("worker|shared memory", str(error)):
+    may_have_workers = loader.get("num_workers", stage == "train")  # the loop chooses a number
+    if may_have_workers and re.search("worker|shared memory", str(error)):
         options.append(f"{stage}_dataloader.num_workers=0")
     if loader.get("batch_size", 1) > 1:
         options.append(f"{stage}_dataloader.batch_size={loader.batch_size // 2}")

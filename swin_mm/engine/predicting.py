@@ -9,10 +9,10 @@ from typing import Any
 
 import cv2
 from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights
-from tqdm import tqdm  # type: ignore[import-untyped]
 
 from swin_mm.data.inputs import LABELS, PICTURES, RESULTS, find_inputs, label_map_names
 from swin_mm.data.inspection import with_progress
+from swin_mm.data.progress_bar import ProgressBar
 from swin_mm.defaults import MIN_SCORE, OVERLAP
 from swin_mm.engine.background import THREADS, behind
 from swin_mm.engine.files import write_file
@@ -53,7 +53,7 @@ def predict_files(
                 found = _attempt(finish, images[names[place]])
             except UserError as error:
                 faults.append(str(error))
-                tqdm.write(faults[-1], sys.stderr)
+                ProgressBar.write(faults[-1], sys.stderr)
                 continue
             record(place, found)
             if pictures:

@@ -17,10 +17,12 @@ from threading import Thread
 from typing import Any
 
 import numpy as np
+import torch
 from mmengine.dist import get_dist_info
 from mmengine.runner import set_random_seed
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from swin_mm.engine.feeding import PinnableBatch
 from swin_mm.engine.signals import STOP_SIGNALS
 from swin_mm.errors import UserError
 
@@ -69,12 +71,13 @@ class StepLoader:
         """This device's batches, one per pass, for `steps` steps from `step` of `epoch`."""
         stream = chain.from_iterable(self._epoch(seed, number) for number in count(epoch))
         source = self._source
+        pins = source.pin_memory and torch.cuda.is_available()
         loader = DataLoader(
             _SeededDataset(self.dataset),
             batch_sampler=chain.from_iterable(map(self._share, islice(stream, step, step + steps))),
-            collate_fn=source.collate_fn,
+            collate_fn=partial(PinnableBatch, source.collate_fn) if pins else source.collate_fn,
             num_workers=source.num_workers,
-            pin_memory=source.pin_memory,
+            pin_memory=pins,
             prefetch_factor=source.prefetch_factor,
             worker_init_fn=partial(_start_worker, source.worker_init_fn),
         )

@@ -29,7 +29,6 @@ from swin_mm.engine.fit_data import default_data, fit_training_data
 from swin_mm.engine.fit_heads import fit_semantic_branch
 from swin_mm.engine.fit_image_size import fit_image_size
 from swin_mm.engine.fit_schedule import fit_schedule
-from swin_mm.engine.precision import use_mixed_precision
 from swin_mm.engine.processes import is_first_process
 from swin_mm.engine.progress import ProgressHook
 from swin_mm.engine.runner import SwinRunner
@@ -68,11 +67,9 @@ def train(config: str | Path, options: TrainOptions) -> Path:
     with _sole_use_of(Path(cfg.work_dir)):
         runner = SwinRunner.from_cfg(cfg)
         runner.register_hook(ProgressHook())
-        dtype = use_mixed_precision(runner.model) if cfg.get("amp") else torch.float32
-        if dtype == torch.float16:  # not in the config, since the run may resume on another device
-            runner.optim_wrapper = {**runner.optim_wrapper, "type": "AmpOptimWrapper"}
         if options.resume:
             runner.resume_from(checkpoint_to_resume(Path(cfg.work_dir)))
+        dtype = runner.train_loop.dtype
         precision = f" in {_SHORT_NAMES[dtype]}" if dtype in _SHORT_NAMES else ""
         runner.logger.info(f"Training on {get_device()}{precision}: {plan}")
         runner.train()
@@ -122,6 +119,8 @@ def _fit(cfg: Config, path: Path, options: TrainOptions) -> str:
         fit_image_size(cfg, options.image_size)
     flags = (options.batch_size, options.lr, options.epochs, options.iters)
     plan = fit_schedule(cfg, images, *flags, suit_small_data)
+    if options.amp:
+        cfg.amp = True
     # A value that the user set by name outranks one that was fitted.
     named = {k: v for k, v in options.cfg_options.items() if not k.endswith(_FITTED_INPUTS)}
     override(cfg, still_there(cfg, named))
@@ -129,8 +128,6 @@ def _fit(cfg: Config, path: Path, options: TrainOptions) -> str:
         cfg.randomness = {**cfg.get("randomness", {}), "seed": options.seed}
     if not options.pretrained:
         cfg.model.backbone.init_cfg = None
-    if options.amp:
-        cfg.amp = True
     if options.tensorboard:
         cfg.tensorboard = True
     if cfg.get("tensorboard") and not find_spec("tensorboard"):
