@@ -25,7 +25,9 @@ def as_stock(cfg: Config) -> RunConfig:
         if name == "SwinBackbone":
             _as_stock_backbone(part)
         elif isinstance(name, str) and (
-            found := library.MODELS.get(name) or library.TRANSFORMS.get(name)
+            found := library.MODELS.get(name)
+            or library.TRANSFORMS.get(name)
+            or library.TASK_UTILS.get(name)
         ):
             stock = next(base for base in found.__mro__ if "swin_mm" not in base.__module__)
             if stock is not found:

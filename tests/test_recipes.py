@@ -57,6 +57,14 @@ DEFAULTS = dict(
     conv_cfg=dict(type="FastConv2d"),  # ours for the default, with the same values
 )
 STOCK_TYPES = {
+    "FastFPN": "FPN",
+    "FastRPNHead": "RPNHead",
+    "FastMaxIoUAssigner": "MaxIoUAssigner",
+    "FastRandomSampler": "RandomSampler",
+    "FastStandardRoIHead": "StandardRoIHead",
+    "FastCascadeRoIHead": "CascadeRoIHead",
+    "FastBBoxHead": "ConvFCBBoxHead",
+    "FastShared2FCBBoxHead": "Shared2FCBBoxHead",
     "FastRoIExtractor": "SingleRoIExtractor",
     "FastMaskHead": "FCNMaskHead",
     "FastHTCMaskHead": "HTCMaskHead",

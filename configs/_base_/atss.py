@@ -12,6 +12,7 @@ model = dict(
         out_channels=256,
         add_extra_convs="on_output",
         num_outs=5,
+        conv_cfg=dict(type="FastConv2d"),
     ),
     bbox_head=dict(
         type="ATSSHead",
@@ -19,6 +20,7 @@ model = dict(
         in_channels=256,
         stacked_convs=4,
         feat_channels=256,
+        conv_cfg=dict(type="FastConv2d"),
         anchor_generator=dict(
             type="AnchorGenerator",
             ratios=[1.0],

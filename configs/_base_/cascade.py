@@ -4,7 +4,7 @@ _base_ = ["two_stage.py"]
 
 def _box_head(position_std: float, size_std: float) -> dict:
     return dict(
-        type="ConvFCBBoxHead",
+        type="FastBBoxHead",
         num_shared_convs=4,
         num_shared_fcs=1,
         in_channels=256,
@@ -19,6 +19,7 @@ def _box_head(position_std: float, size_std: float) -> dict:
         ),
         reg_class_agnostic=False,
         reg_decoded_bbox=True,
+        conv_cfg=dict(type="FastConv2d"),
         norm_cfg=dict(type="SyncBN", requires_grad=True),
         loss_cls=dict(type="CrossEntropyLoss", use_sigmoid=False, loss_weight=1.0),
         loss_bbox=dict(type="GIoULoss", loss_weight=10.0),
@@ -28,8 +29,10 @@ def _box_head(position_std: float, size_std: float) -> dict:
 def _targets(iou: float) -> dict:
     thresholds = dict(pos_iou_thr=iou, neg_iou_thr=iou, min_pos_iou=iou)
     return dict(
-        assigner=dict(type="MaxIoUAssigner", match_low_quality=False, **thresholds),
-        sampler=dict(type="RandomSampler", num=512, pos_fraction=0.25, add_gt_as_proposals=True),
+        assigner=dict(type="FastMaxIoUAssigner", match_low_quality=False, **thresholds),
+        sampler=dict(
+            type="FastRandomSampler", num=512, pos_fraction=0.25, add_gt_as_proposals=True
+        ),
         mask_size=28,
         pos_weight=-1,
     )
@@ -39,7 +42,7 @@ model = dict(
     type="CascadeRCNN",
     rpn_head=dict(loss_bbox=dict(type="SmoothL1Loss", beta=1 / 9, loss_weight=1.0)),
     roi_head=dict(
-        type="CascadeRoIHead",
+        type="FastCascadeRoIHead",
         num_stages=3,
         stage_loss_weights=[1, 0.5, 0.25],
         bbox_head=[_box_head(0.1, 0.2), _box_head(0.05, 0.1), _box_head(0.033, 0.067)],

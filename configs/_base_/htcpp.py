@@ -28,6 +28,7 @@ model = dict(
             in_channels=256,
             conv_out_channels=256,
             num_classes=183,
+            conv_cfg=dict(type="FastConv2d"),
             loss_seg=dict(type="CrossEntropyLoss", ignore_index=255, loss_weight=0.2),
         ),
     ),

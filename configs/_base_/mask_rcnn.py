@@ -5,9 +5,9 @@ model = dict(
     type="MaskRCNN",
     rpn_head=dict(loss_bbox=dict(type="L1Loss", loss_weight=1.0)),
     roi_head=dict(
-        type="StandardRoIHead",
+        type="FastStandardRoIHead",
         bbox_head=dict(
-            type="Shared2FCBBoxHead",
+            type="FastShared2FCBBoxHead",
             in_channels=256,
             fc_out_channels=1024,
             roi_feat_size=7,
@@ -24,14 +24,14 @@ model = dict(
         rpn=dict(allowed_border=-1),
         rcnn=dict(
             assigner=dict(
-                type="MaxIoUAssigner",
+                type="FastMaxIoUAssigner",
                 pos_iou_thr=0.5,
                 neg_iou_thr=0.5,
                 min_pos_iou=0.5,
                 match_low_quality=True,
             ),
             sampler=dict(
-                type="RandomSampler", num=512, pos_fraction=0.25, add_gt_as_proposals=True
+                type="FastRandomSampler", num=512, pos_fraction=0.25, add_gt_as_proposals=True
             ),
             mask_size=28,
             pos_weight=-1,

@@ -19,9 +19,15 @@ def _proposals(per_level: int) -> dict:
 model = dict(
     data_preprocessor=dict(type="DetDataPreprocessor", pad_mask=True, pad_size_divisor=32),
     backbone=dict(drop_path_rate=0.2),
-    neck=dict(type="FPN", in_channels=[96, 192, 384, 768], out_channels=256, num_outs=5),
+    neck=dict(
+        type="FastFPN",
+        in_channels=[96, 192, 384, 768],
+        out_channels=256,
+        num_outs=5,
+        conv_cfg=dict(type="FastConv2d"),
+    ),
     rpn_head=dict(
-        type="RPNHead",
+        type="FastRPNHead",
         in_channels=256,
         feat_channels=256,
         anchor_generator=dict(
@@ -39,20 +45,21 @@ model = dict(
             in_channels=256,
             conv_out_channels=256,
             num_classes=80,
+            conv_cfg=dict(type="FastConv2d"),
             loss_mask=dict(type="CrossEntropyLoss", use_mask=True, loss_weight=1.0),
         ),
     ),
     train_cfg=dict(
         rpn=dict(
             assigner=dict(
-                type="MaxIoUAssigner",
+                type="FastMaxIoUAssigner",
                 pos_iou_thr=0.7,
                 neg_iou_thr=0.3,
                 min_pos_iou=0.3,
                 match_low_quality=True,
             ),
             sampler=dict(
-                type="RandomSampler", num=256, pos_fraction=0.5, add_gt_as_proposals=False
+                type="FastRandomSampler", num=256, pos_fraction=0.5, add_gt_as_proposals=False
             ),
             pos_weight=-1,
         ),

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch.nn.functional as F
 from mmcv.cnn.bricks import DropPath
-from mmdet.models import FPN
 from mmdet.registry import MODELS
 from torch import Tensor, nn
 
 from swin_mm.backbone.patches import to_feature_map
+from swin_mm.det.neck import FastFPN
 
 _HEAD_WIDTH = 32  # as in every Swin stage
 _MLP_RATIO = 4
@@ -42,7 +42,7 @@ class GlobalAttention(nn.Module):
 
 
 @MODELS.register_module()
-class GlobalAttentionFPN(FPN):
+class GlobalAttentionFPN(FastFPN):
     """`FPN`, after one global attention layer on the backbone's last map."""
 
     init_cfg: Any

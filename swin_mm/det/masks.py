@@ -1,19 +1,29 @@
 """Mask heads whose masks take the image's size only if someone reads their pixels."""
 
 import math
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, Self
 
 import torch
-from mmdet.models import FCNMaskHead, HTCMaskHead
+import torch.nn.functional as F
+from mmdet.models import CrossEntropyLoss, FCNMaskHead, HTCMaskHead
+from mmdet.models.task_modules import SamplingResult
 from mmdet.registry import MODELS
 from mmdet.structures.mask import encode_mask_results
+from mmengine.structures import InstanceData
 from pycocotools import mask as coco_mask
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from swin_mm.det.mask_targets import mask_targets
+from swin_mm.ops.eager import is_eager, is_hooked
+from swin_mm.ops.early_backward import early_backward
 from swin_mm.ops.paste_masks import BoxMaps, paste_masks, run_lengths
 
 _COCO_CLASSES = 80
+# On a CPU. The allocator reuses tensors of this size; larger ones cost a page fault per 4 kB.
+_ROIS_AT_ONCE = 40
 _NEED_NO_PIXELS = {
     *(Tensor.__len__, Tensor.size, Tensor.dim, Tensor.is_floating_point),
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
@@ -77,6 +87,67 @@ class FastMaskHead(FCNMaskHead):
         with torch.no_grad():
             weight *= math.sqrt(min(len(weight) / _COCO_CLASSES, 1))
 
+    def is_usual(self) -> bool:
+        """Whether `own_logits` and `loss` stand for `forward` and `loss_and_target`."""
+        return (
+            is_eager()
+            and type(self).forward is FCNMaskHead.forward
+            and type(self).loss_and_target is FCNMaskHead.loss_and_target
+            and self.norm_cfg is None
+            and self.upsample_cfg == {"type": "deconv"}
+            and self.predictor_cfg == {"type": "Conv"}
+            and not any(map(is_hooked, (self, self.upsample, self.conv_logits)))
+            and type(self.loss_mask) is CrossEntropyLoss
+            and (self.loss_mask.use_mask, self.loss_mask.reduction) == (True, "mean")
+        )
+
+    def own_logits(self, x: Tensor, labels: Tensor) -> Tensor:
+        """The channel of `forward(x)` for each RoI's label: float32 [RoIs, 1, height, width]."""
+        return torch.cat([self._own_logits(*part) for part in _in_parts(x, labels)])
+
+    def loss(
+        self, x: Tensor, samples: list[SamplingResult], objects: list[InstanceData], cfg: Any
+    ) -> dict[str, Tensor]:
+        """The loss of `loss_and_target(forward(x), …)`."""
+        labels = torch.cat([sample.pos_gt_labels for sample in samples])
+        targets = self.get_targets(samples, objects, cfg)
+        shares = [
+            early_backward(partial(self._share_of_loss, len(x), *wanted), part, self)[0]
+            for part, *wanted in _in_parts(x, labels, targets)
+        ]
+        return dict(loss_mask=sum(shares[1:], shares[0]))
+
+    def get_targets(
+        self,
+        sampling_results: list[SamplingResult],
+        batch_gt_instances: list[InstanceData],
+        rcnn_train_cfg: Any,
+    ) -> Tensor:
+        return mask_targets(sampling_results, batch_gt_instances, rcnn_train_cfg)
+
+    def _share_of_loss(
+        self, total: int, labels: Tensor, targets: Tensor, x: Tensor
+    ) -> list[Tensor]:
+        mean = self.loss_mask(self._own_logits(x, labels), targets, torch.zeros_like(labels))
+        return [mean * (len(x) / total)]
+
+    def _own_logits(self, x: Tensor, labels: Tensor) -> Tensor:
+        for conv in self.convs:
+            x = conv(x)
+        # The deconvolution's blocks do not overlap, so it is a 1×1 convolution that gives each
+        # cell all of its block. Only the logits are then moved to their places.
+        scale, deconv = self.scale_factor, self.upsample
+        weight = deconv.weight.permute(2, 3, 1, 0).reshape(-1, deconv.in_channels, 1, 1)
+        blocks = F.conv2d(x, weight, deconv.bias.repeat(scale**2)).relu_()
+        pixels = blocks.permute(0, 2, 3, 1).reshape(len(x), -1, deconv.out_channels)
+        channels = self._channels(labels)
+        own = self.conv_logits.weight.flatten(1).index_select(0, channels)[:, None] @ pixels.mT
+        own = own.float() + self.conv_logits.bias.index_select(0, channels)[:, None, None]
+        return F.pixel_shuffle(own.view(len(x), *x.shape[2:], -1).permute(0, 3, 1, 2), scale)
+
+    def _channels(self, labels: Tensor) -> Tensor:
+        return torch.zeros_like(labels) if self.class_agnostic else labels
+
     def _predict_by_feat_single(
         self,
         mask_preds: Tensor,
@@ -87,12 +158,13 @@ class FastMaskHead(FCNMaskHead):
         rescale: bool = False,
         activate_map: bool = False,
     ) -> Tensor:
+        mask_preds = mask_preds.expand(-1, self.conv_logits.out_channels, -1, -1)  # from own_logits
         threshold = rcnn_test_cfg.mask_thr_binary  # a negative one asks for grey levels
         if threshold <= 0 or torch.jit.is_tracing() or torch.compiler.is_compiling():
             return super()._predict_by_feat_single(
                 mask_preds.float(), bboxes, labels, img_meta, rcnn_test_cfg, rescale, activate_map
             )
-        channels = torch.zeros_like(labels) if self.class_agnostic else labels
+        channels = self._channels(labels)
         own = mask_preds.detach()[torch.arange(len(labels), device=labels.device), channels].float()
         height, width = map(int, img_meta["ori_shape"][:2])
         scale = torch.tensor(img_meta["scale_factor"], dtype=torch.float32)
@@ -108,3 +180,11 @@ class FastMaskHead(FCNMaskHead):
 @MODELS.register_module()
 class FastHTCMaskHead(FastMaskHead, HTCMaskHead):
     """The same for `HTCMaskHead`."""
+
+
+def _in_parts(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """The RoIs' tensors in even parts on a CPU, and whole on a GPU."""
+    count = math.ceil(len(tensors[0]) / _ROIS_AT_ONCE) if tensors[0].is_cpu else 1
+    if count == 1:
+        return [tensors]
+    return zip(*(tensor.chunk(count) for tensor in tensors), strict=True)

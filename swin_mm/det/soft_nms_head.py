@@ -4,16 +4,16 @@ import math
 from typing import Any
 
 import torch
-from mmdet.models import ConvFCBBoxHead
 from mmdet.registry import MODELS
 from mmengine.config import ConfigDict
 from torch import Tensor
 
+from swin_mm.det.bbox_head import FastBBoxHead
 from swin_mm.ops.soft_nms import soft_nms
 
 
 @MODELS.register_module()
-class SoftNMSBBoxHead(ConvFCBBoxHead):
+class SoftNMSBBoxHead(FastBBoxHead):
     """`ConvFCBBoxHead`'s weights and detections.
 
     Stock rescores every box of every class, up to 80,000, and then keeps `max_per_img` of them.

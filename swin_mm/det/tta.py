@@ -11,6 +11,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from swin_mm.data.views import ViewMerger
+from swin_mm.det.roi_heads import FastCascadeRoIHead, FastStandardRoIHead
 from swin_mm.errors import UserError
 from swin_mm.ops.box_fusion import fuse_boxes
 
@@ -92,7 +93,9 @@ class DetectorTTA(ViewMerger):
         head = self.module.roi_head
         mean = None
         if len(found):
-            mean = sum(_mask_probabilities(head, view, boxes) for view in views) / len(views)
+            mean = sum(_mask_probabilities(head, v, boxes, found.labels) for v in views) / len(
+                views
+            )
         paster = head.mask_head[-1] if isinstance(head, CascadeRoIHead) else head.mask_head
         meta = {"ori_shape": views[0].sample.ori_shape, "scale_factor": (1.0, 1.0)}
         return paster.predict_by_feat(
@@ -104,15 +107,19 @@ def _box_scale(sample: DetDataSample, like: Tensor) -> Tensor:
     return torch.tensor(sample.scale_factor, dtype=torch.float32, device=like.device).repeat(2)
 
 
-def _mask_probabilities(head: Any, view: _View, boxes: Tensor) -> Tensor:
-    """[boxes, classes, height, width], the right way round."""
+def _mask_probabilities(head: Any, view: _View, boxes: Tensor, labels: Tensor) -> Tensor:
+    """[boxes, classes or 1, height, width], the right way round."""
     rois = bbox2roi([(view.mirrored(boxes) * _box_scale(view.sample, boxes)).float()])
     x = view.features
     # By method, since a subclass with its own (PointRend, SCNet) makes its masks in another way.
     match type(head).predict_mask:
-        case StandardRoIHead.predict_mask:
+        case FastStandardRoIHead.predict_mask | FastCascadeRoIHead.predict_mask if (
+            head.has_own_logits(rois)
+        ):
+            logits = head.own_logits(x, rois, labels)
+        case StandardRoIHead.predict_mask | FastStandardRoIHead.predict_mask:
             logits = [head._mask_forward(x, rois)["mask_preds"]]
-        case CascadeRoIHead.predict_mask:
+        case CascadeRoIHead.predict_mask | FastCascadeRoIHead.predict_mask:
             logits = [head._mask_forward(i, x, rois)["mask_preds"] for i in range(head.num_stages)]
         case HybridTaskCascadeRoIHead.predict_mask:
             logits = head._mask_forward(-1, x, rois, view.semantic_features, False)["mask_preds"]

@@ -21,7 +21,7 @@ _CPU_BFLOAT16 = ("avx512_bf16", "amx_bf16", "bf16")  # the last is Arm's
 _FIRST_BFLOAT16_GPU = (8, 0)
 # Test-time augmentation calls a model's parts itself, so each of them starts autocast too.
 _MODEL_ENTRIES = ("forward", "extract_feat")
-_HEAD_ENTRIES = ("forward", "predict")
+_HEAD_ENTRIES = ("forward", "predict", "own_logits")
 # These have no layers to run, and autocast would round their matrix products.
 _HEAD_ARITHMETIC = ("loss_by_feat", "loss_and_target", "predict_by_feat")
 # A box head's last layers cost next to nothing, and 16 bits would make ties of close scores.

@@ -1,0 +1,151 @@
+"""RoI heads that make each box's mask only for its own class, and train in less memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmdet.models import CascadeRoIHead, StandardRoIHead
+from mmdet.models.task_modules import SamplingResult
+from mmdet.registry import MODELS
+from mmdet.structures.bbox import bbox2roi
+from mmengine.structures import InstanceData
+from torch import Tensor, nn
+
+from swin_mm.det.bbox_head import FastBBoxHead
+from swin_mm.det.masks import FastMaskHead
+from swin_mm.det.roi_extractor import FastRoIExtractor
+from swin_mm.ops.early_backward import early_backward
+
+type Maps = Sequence[Tensor]
+
+
+@MODELS.register_module()
+class FastStandardRoIHead(StandardRoIHead):
+    """`StandardRoIHead`'s weights, losses and predictions."""
+
+    def mask_loss(
+        self,
+        x: Maps,
+        sampling_results: list[SamplingResult],
+        bbox_feats: Tensor,
+        batch_gt_instances: list[InstanceData],
+    ) -> dict[str, Any]:
+        rois = bbox2roi([sample.pos_priors for sample in sampling_results])
+        if not self.has_own_logits(rois):
+            return super().mask_loss(x, sampling_results, bbox_feats, batch_gt_instances)
+        features = _pool(self.mask_roi_extractor, x, rois)
+        loss = self.mask_head.loss(features, sampling_results, batch_gt_instances, self.train_cfg)
+        return dict(loss_mask=loss)
+
+    def predict_mask(
+        self,
+        x: Maps,
+        batch_img_metas: list[dict[str, Any]],
+        results_list: list[InstanceData],
+        rescale: bool = False,
+    ) -> list[InstanceData]:
+        rois = bbox2roi([found.bboxes for found in results_list])
+        if not self.has_own_logits(rois):
+            return super().predict_mask(x, batch_img_metas, results_list, rescale)
+        return _add_masks(self, self.mask_head, x, rois, results_list, batch_img_metas, rescale)
+
+    def own_logits(self, x: Maps, rois: Tensor, labels: Tensor) -> list[Tensor]:
+        return [self.mask_head.own_logits(_pool(self.mask_roi_extractor, x, rois), labels)]
+
+    def has_own_logits(self, rois: Tensor) -> bool:
+        shares = self.share_roi_extractor or self.with_shared_head
+        return not shares and _have_own_logits([self.mask_head], rois)
+
+
+@MODELS.register_module()
+class FastCascadeRoIHead(CascadeRoIHead):
+    """`CascadeRoIHead`'s weights, losses and predictions, with one stage in memory at a time."""
+
+    def bbox_loss(
+        self, stage: int, x: Maps, sampling_results: list[SamplingResult]
+    ) -> dict[str, Any]:
+        head = self.bbox_head[stage]
+        rois = bbox2roi([sample.priors for sample in sampling_results])
+        if not (isinstance(head, FastBBoxHead) and head.is_usual() and len(rois)):
+            return super().bbox_loss(stage, x, sampling_results)
+
+        results: dict[str, Any] = dict(rois=rois)
+
+        def losses_of(features: Tensor) -> list[Tensor]:
+            scores, deltas = head(features)
+            results.update(cls_score=scores.detach(), bbox_pred=deltas.detach())
+            results.update(
+                head.loss_and_target(scores, deltas, rois, sampling_results, self.train_cfg[stage])
+            )
+            return [results["loss_bbox"].pop(name) for name in ("loss_cls", "loss_bbox")]
+
+        features = _pool(self.bbox_roi_extractor[stage], x, rois)
+        loss_cls, loss_bbox = early_backward(losses_of, features, head)
+        terms = dict(loss_cls=loss_cls, **results["loss_bbox"], loss_bbox=loss_bbox)
+        return {**results, "loss_bbox": terms}
+
+    def mask_loss(
+        self,
+        stage: int,
+        x: Maps,
+        sampling_results: list[SamplingResult],
+        batch_gt_instances: list[InstanceData],
+    ) -> dict[str, Any]:
+        head, cfg = self.mask_head[stage], self.train_cfg[stage]
+        rois = bbox2roi([sample.pos_priors for sample in sampling_results])
+        if not _have_own_logits([head], rois):
+            return super().mask_loss(stage, x, sampling_results, batch_gt_instances)
+        features = _pool(self.mask_roi_extractor[stage], x, rois)
+        return dict(loss_mask=head.loss(features, sampling_results, batch_gt_instances, cfg))
+
+    def predict_mask(
+        self,
+        x: Maps,
+        batch_img_metas: list[dict[str, Any]],
+        results_list: list[InstanceData],
+        rescale: bool = False,
+    ) -> list[InstanceData]:
+        rois = bbox2roi([found.bboxes for found in results_list])
+        if not self.has_own_logits(rois):
+            return super().predict_mask(x, batch_img_metas, results_list, rescale)
+        return _add_masks(self, self.mask_head[-1], x, rois, results_list, batch_img_metas, rescale)
+
+    def own_logits(self, x: Maps, rois: Tensor, labels: Tensor) -> list[Tensor]:
+        """Each stage's. Their extractors are usually alike, and then only one runs."""
+        pooled: dict[Any, Tensor] = {}
+        logits = []
+        for extractor, head in zip(self.mask_roi_extractor, self.mask_head, strict=True):
+            settings = extractor
+            if type(extractor) is FastRoIExtractor:
+                settings = repr(extractor), extractor.finest_scale
+            if settings not in pooled:
+                pooled[settings] = _pool(extractor, x, rois)
+            logits.append(head.own_logits(pooled[settings], labels))
+        return logits
+
+    def has_own_logits(self, rois: Tensor) -> bool:
+        return _have_own_logits(self.mask_head, rois)
+
+
+def _have_own_logits(heads: Sequence[nn.Module], rois: Tensor) -> bool:
+    return len(rois) > 0 and all(isinstance(h, FastMaskHead) and h.is_usual() for h in heads)
+
+
+def _pool(extractor: Any, x: Maps, rois: Tensor) -> Tensor:
+    return extractor(x[: extractor.num_inputs], rois)
+
+
+def _add_masks(
+    head: Any,
+    paster: FastMaskHead,
+    x: Maps,
+    rois: Tensor,
+    results: list[InstanceData],
+    metas: list[dict[str, Any]],
+    rescale: bool,
+) -> list[InstanceData]:
+    logits = head.own_logits(x, rois, torch.cat([found.labels for found in results]))
+    by_image = torch.stack(logits).sigmoid().mean(0).split([len(found) for found in results])
+    return paster.predict_by_feat(
+        by_image, results, metas, head.test_cfg, rescale, activate_map=True
+    )
