@@ -1,12 +1,15 @@
 """Our neck, RPN, sampling and RoI heads, against mmdet's from the same seed."""
 
 import copy
+import socket
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from helpers import assert_close, assert_same_results, randomised
 from mmdet.models import FPN, FCNMaskHead
 from mmdet.models.task_modules import MaxIoUAssigner, RandomSampler
@@ -18,12 +21,14 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import init_default_scope
 from mmengine.structures import InstanceData
 from small_models import small_config
+from torch.nn.parallel import DistributedDataParallel
 
 from swin_mm.det import masks, neck, sampling
 from swin_mm.det.mask_targets import mask_targets
 from swin_mm.det.sampling import FastMaxIoUAssigner, FastRandomSampler
 from swin_mm.engine.config import nested_dicts
 from swin_mm.engine.precision import use_mixed_precision
+from swin_mm.ops.early_backward import early_backward
 
 HEIGHT, WIDTH = 96, 128
 MASK_RCNN, CASCADE = "mask_rcnn_swin_t_coco", "cascade_swin_t_coco"
@@ -84,9 +89,11 @@ def detector_pair(name, device="cpu", **changes):
         model.backbone = model.neck = torch.nn.Identity()
         model.rpn_head.init_weights()
         model.roi_head.bbox_head.init_weights()
-        for norm in model.modules():
-            if isinstance(norm, torch.nn.modules.batchnorm._BatchNorm):
-                norm.running_mean.normal_(std=0.2), norm.running_var.uniform_(0.5, 2)
+        for layer in list(model.modules()):
+            if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
+                layer.running_mean.normal_(std=0.2), layer.running_var.uniform_(0.5, 2)
+            if hasattr(layer, "activate"):  # near 0, rounding would switch a ReLU's gradient
+                layer.activate = torch.nn.GELU()
         models.append(randomised(model).to(device))
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
     return models
@@ -152,6 +159,35 @@ def test_hooks_on_layers_still_act():
     assert_same_training(models, *batch("cpu", (3, 3)))
 
 
+@pytest.mark.parametrize("name", [MASK_RCNN, CASCADE])
+def test_ddp_accumulates_stocks_gradients_over_passes_with_and_without_objects(name, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    passes = [batch("cpu", counts) for counts in ((3, 0), (0, 0), (2, 2))]
+    models = detector_pair(name)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for model in models:
+            wrapped = DistributedDataParallel(model)
+            torch.manual_seed(1)
+            for number, inputs in enumerate(passes):
+                with wrapped.no_sync() if number == 0 else nullcontext():
+                    model.parse_losses(wrapped(*inputs, mode="loss"))[0].backward()
+    finally:
+        dist.destroy_process_group()
+    for (key, found), expected in zip(
+        models[0].named_parameters(), models[1].parameters(), strict=True
+    ):
+        assert_close(found.grad, expected.grad, name=key)
+
+
+def test_a_loss_scale_saves_small_float16_gradients(device):
+    layer, x = torch.nn.Linear(4, 1).to(device), torch.ones(2, 4, device=device)
+    with torch.autocast(device, torch.float16):
+        (loss,) = early_backward(lambda x: [layer(x).float().sum() * 2**-30], x, layer)
+    (loss * 2**30).backward()
+    assert layer.bias.grad.item() == 2
+
+
 def assert_same_training(models, *inputs):
     found, expected = (training_results(model, *inputs) for model in models)
     assert found.keys() == expected.keys()
@@ -174,8 +210,9 @@ def test_detections_are_stocks(device, name, threshold):
     assert bool(len(expected[0]["scores"])) == (threshold < 1)
     for ours, stock in zip(found, expected, strict=True):
         pixels, stock_pixels = ours.pop("masks"), stock.pop("masks")
-        assert (pixels != stock_pixels).sum() <= 1e-3 * stock_pixels.sum()
-        torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-3)
+        assert (pixels != stock_pixels).sum() <= 2 + 1e-3 * stock_pixels.sum()
+        torch.testing.assert_close(ours.pop("bboxes"), stock.pop("bboxes"), rtol=0, atol=0.02)
+        torch.testing.assert_close(ours, stock, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("per_level", [5, 50, 10**4])

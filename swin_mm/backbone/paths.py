@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from swin_mm.backbone.block import FeedForward, ShiftedWindowAttention, WindowAttention
 from swin_mm.errors import UserError
-from swin_mm.ops.eager import is_inspected
+from swin_mm.ops.eager import is_hooked, is_inspected
 from swin_mm.ops.linear import compute_dtype
 
 _KNOWN_LAYERS = {ShiftedWindowAttention, WindowAttention, FeedForward, nn.Sequential, nn.Conv2d}
@@ -33,7 +33,7 @@ def _can_be_bypassed(layers: Iterable[Any]) -> bool:
     That would skip a hook, an active dropout, or a replacement such as a LoRA or quantised layer.
     """
     for layer in layers:
-        if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
+        if is_hooked(layer):
             return False
         if (kind := type(layer)) is nn.Linear:
             is_plain = type(layer.weight) in (nn.Parameter, Tensor)

@@ -44,7 +44,8 @@ class FastRPNHead(RPNHead):
         losses = self.loss(x, batch_data_samples)
         with torch.no_grad():
             metas = [sample.metainfo for sample in batch_data_samples]
-            return losses, self.predict_by_feat(*self(x), batch_img_metas=metas, cfg=proposal_cfg)
+            logits, deltas = self(x)
+            return losses, self.predict_by_feat(logits, deltas, None, metas, proposal_cfg)
 
     def loss(self, x: Sequence[Tensor], batch_data_samples: list[DetDataSample]) -> dict[str, Any]:
         layers = (self.rpn_conv, self.rpn_cls, self.rpn_reg)

@@ -93,9 +93,8 @@ class DetectorTTA(ViewMerger):
         head = self.module.roi_head
         mean = None
         if len(found):
-            mean = sum(_mask_probabilities(head, v, boxes, found.labels) for v in views) / len(
-                views
-            )
+            total = sum(_mask_probabilities(head, view, boxes, found.labels) for view in views)
+            mean = total / len(views)
         paster = head.mask_head[-1] if isinstance(head, CascadeRoIHead) else head.mask_head
         meta = {"ori_shape": views[0].sample.ori_shape, "scale_factor": (1.0, 1.0)}
         return paster.predict_by_feat(
