@@ -12,9 +12,12 @@ from mmdet.registry import DATASETS
 
 import swin_mm.compat.thin_images  # noqa: F401
 from swin_mm.data.coco_handover import take_coco
+from swin_mm.data.coco_objects import encode_mask
 from swin_mm.data.hold_out import Part
+from swin_mm.data.patches import as_text, patch_of
 from swin_mm.data.steps import with_our_readers
 from swin_mm.det.index import index_coco
+from swin_mm.det.patch_masks import PatchMasks
 
 _MOST_BITMAP_BYTES = 500_000_000
 
@@ -85,6 +88,18 @@ class LoadObjects(LoadAnnotations):
         fits = len(objects) * math.prod(results["ori_shape"]) <= _MOST_BITMAP_BYTES
         self.poly2mask: bool = has_runs or (preferred and fits)
         try:
-            super()._load_masks(results)
+            if self.poly2mask:
+                self._load_patches(results)
+            else:
+                super()._load_masks(results)
         finally:
             self.poly2mask = preferred
+
+    def _load_patches(self, results: dict[str, Any]) -> None:
+        height, width = results["ori_shape"]
+        encoded = (
+            encode_mask({"segmentation": outline}, {"height": height, "width": width})
+            for outline in self._process_masks(results)
+        )
+        patches = [patch_of(as_text(runs)) for runs in encoded]
+        results["gt_masks"] = PatchMasks.in_image(patches, height, width)

@@ -14,6 +14,9 @@ from scipy.sparse.csgraph import connected_components  # type: ignore[import-unt
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from swin_mm.data.patches import Patch
+from swin_mm.det.patch_masks import PatchMasks
+
 type Array = NDArray[Any]
 
 _BORDER = 10  # pixels; an object this near the edge may go on beyond it
@@ -85,10 +88,13 @@ class BitmapInstaBoost(BaseTransform):
                 labels = _warp_labels(stuff, matrix, size)
                 results["gt_seg_map"][rows, columns][covered] = labels[covered]
 
-        for index in np.flatnonzero(moves):
-            x, y, width, height = cv2.boundingRect(new_masks[index])
-            boxes[index] = torch.tensor([x, y, x + width, y + height])
-        results.update(img=new_image, gt_masks=BitmapMasks(new_masks, *holes.shape))
+        patches = []
+        for index, mask in enumerate(new_masks):
+            x, y, width, height = cv2.boundingRect(mask)
+            patches.append(Patch(x, y, mask[y : y + height, x : x + width]))
+            if moves[index]:
+                boxes[index] = torch.tensor([x, y, x + width, y + height])
+        results.update(img=new_image, gt_masks=PatchMasks.in_image(patches, *holes.shape))
         visible = np.flatnonzero(~moves | new_masks.any(axis=(1, 2)))
         for key in ("gt_bboxes", "gt_bboxes_labels", "gt_ignore_flags", "gt_masks"):
             results[key] = results[key][visible]
