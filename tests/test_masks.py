@@ -1,7 +1,9 @@
 """Masks pasted and encoded within their boxes, against mmdet's and pycocotools'."""
 
 import copy
+import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +15,11 @@ from mmdet.structures import DetDataSample
 from mmdet.structures.mask import encode_mask_results
 from mmdet.visualization import DetLocalVisualizer
 from mmengine.config import ConfigDict
+from mmengine.evaluator import Evaluator
 from mmengine.structures import InstanceData
 
 from swin_mm.det.masks import FastHTCMaskHead, FastMaskHead, encode_masks
+from swin_mm.det.metric import CheckedCocoMetric
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
@@ -74,6 +78,23 @@ def test_masks_and_their_runs_are_mmdets(device, seed, options):
     assert found.masks.pasted is None
     assert torch.equal(found.masks.cpu(), expected.masks)
     torch.testing.assert_close(found.bboxes.cpu(), expected.bboxes)
+
+
+def test_evaluation_pastes_no_mask():
+    found = predict(FastMaskHead)
+    _, height, width = found.masks.shape
+    truth = dict(
+        images=[dict(id=1, file_name="a.jpg", height=height, width=width)],
+        categories=[dict(id=1, name="a")],
+        annotations=[dict(image_id=1, category_id=1, segmentation=encode_masks(found.masks)[1])],
+    )
+    Path("truth.json").write_text(json.dumps(truth))
+    evaluator = Evaluator(CheckedCocoMetric("truth.json", metric="segm"))
+    evaluator.dataset_meta = dict(classes=["a"])
+    found.labels[:], found.scores[1] = 0, 1
+    evaluator.process([DetDataSample(metainfo=dict(img_id=1), pred_instances=found)])
+    assert evaluator.evaluate(1)["coco/segm_mAP"] == 1
+    assert found.masks.pasted is None
 
 
 def test_a_negative_threshold_gives_grey_levels():

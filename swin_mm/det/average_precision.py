@@ -24,6 +24,14 @@ def detection_cap(most_objects: int) -> int:
     return 100 * math.ceil(_HEADROOM * most_objects / 100)
 
 
+class Masks:
+    """Compressed RLE. Measuring them raises `ValueError` if one is damaged."""
+
+    def __init__(self, rles: list[Record]) -> None:
+        self.rles = rles
+        self.areas = np.asarray(hotcoco.mask.area(rles))
+
+
 @dataclass
 class Detections:
     """Columns, with a row for each detection. Images and classes go by `GroundTruth`'s ranks."""
@@ -31,7 +39,7 @@ class Detections:
     images: NDArray[np.integer]
     classes: NDArray[np.integer]  # -1 for one that the ground truth does not list
     scores: NDArray[np.floating]
-    shapes: NDArray[np.floating] | list[Record]  # boxes as x, y, width, height; or masks as RLE
+    shapes: NDArray[np.floating] | Masks  # boxes as x, y, width, height
 
 
 class GroundTruth:
@@ -75,7 +83,7 @@ class GroundTruth:
 
         -1 stands for "no such objects". `images` default to all.
         """
-        kind = "segm" if isinstance(found.shapes, list) else "bbox"
+        kind = "segm" if isinstance(found.shapes, Masks) else "bbox"
         evaluation = hotcoco.COCOeval(self._index, self._load(found), kind)
         caps = [*(cap for cap in (1, 10) if cap < max_detections), max_detections]
         evaluation.params.max_dets = caps
@@ -108,16 +116,16 @@ class GroundTruth:
     def _load(self, found: Detections) -> hotcoco.COCO:
         # A class without objects has no score, whatever was found of it.
         listed = found.classes >= 0
-        are_masks = isinstance(found.shapes, list)
-        boxes: Any = np.zeros((len(listed), 4)) if are_masks else found.shapes
+        shapes = found.shapes
+        boxes = np.zeros((len(listed), 4)) if isinstance(shapes, Masks) else shapes
         columns: list[NDArray[Any]] = [found.images, boxes, found.scores, found.classes]
         rows = np.column_stack(columns)[listed]
-        if not are_masks:
+        if not isinstance(shapes, Masks):
             return self._index.load_res(rows)
-        masks: list[Any] = list(compress(found.shapes, listed.tolist()))
-        loaded = self._index.load_res(rows, segmentation=masks)
+        rles: list[Any] = list(compress(shapes.rles, listed.tolist()))
+        loaded = self._index.load_res(rows, segmentation=rles)
         # As in mmdet, a mask is small or large by its own area, not by its box's.
-        loaded.update_anns(ids=np.arange(len(masks)) + 1, area=hotcoco.mask.area(masks))
+        loaded.update_anns(ids=np.arange(len(rles)) + 1, area=shapes.areas[listed])
         return loaded
 
 

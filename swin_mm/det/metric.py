@@ -15,7 +15,13 @@ from torch import Tensor
 
 from swin_mm.data.coco_handover import take_coco
 from swin_mm.data.coco_objects import Record
-from swin_mm.det.average_precision import COCO_MAX_DETECTIONS, Detections, GroundTruth, rounded
+from swin_mm.det.average_precision import (
+    COCO_MAX_DETECTIONS,
+    Detections,
+    GroundTruth,
+    Masks,
+    rounded,
+)
 from swin_mm.det.index import category_ids
 from swin_mm.det.masks import encode_masks
 from swin_mm.errors import UserError
@@ -104,7 +110,7 @@ class CheckedCocoMetric(CocoMetric):
             masks = list(chain.from_iterable(found.masks or () for found in results))
             if len(masks) != len(rows):
                 raise UserError("The evaluator's metric has 'segm', but the model gives no masks")
-            yield Detections(rows, classes, column("mask_scores"), masks)
+            yield Detections(rows, classes, column("mask_scores"), Masks(masks))
 
     def _write(self, results: list[_Found]) -> None:
         predictions = [vars(found) | {"masks": found.masks or []} for found in results]

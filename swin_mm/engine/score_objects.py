@@ -6,18 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import hotcoco
 import numpy as np
 from numpy.typing import NDArray
 
 from swin_mm.data.coco import MALFORMED, CocoFile, describe_error, parse_id, read_coco
-from swin_mm.data.coco_objects import Record, encode_outline
+from swin_mm.data.coco_objects import encode_outline
 from swin_mm.data.coco_results import Result, read_results
 from swin_mm.data.detection import objects_without_masks
 from swin_mm.data.layouts import find_test_split
 from swin_mm.data.limits import MOST_PIXELS
 from swin_mm.data.name_matching import match_names
-from swin_mm.det.average_precision import Detections, GroundTruth, detection_cap
+from swin_mm.det.average_precision import Detections, GroundTruth, Masks, detection_cap
 from swin_mm.errors import UserError, refuse_if_any
 
 type _Numbered = dict[int, Result]  # by place in the file, for messages
@@ -126,7 +125,7 @@ def _class_ranks(
 
 def _shapes(
     results: _Numbered, image_ids: list[Any], file: CocoFile, path: Path, notes: list[str]
-) -> Iterator[NDArray[np.floating] | list[Record]]:
+) -> Iterator[NDArray[np.floating] | Masks]:
     """The boxes, then the masks, of which one may be absent. Finding nothing scores 0 for both."""
     has_boxes, has_masks = (_all_have(field, results, path) for field in ("bbox", "segmentation"))
     if not (has_boxes or has_masks):
@@ -158,7 +157,7 @@ def _boxes(results: _Numbered, path: Path) -> NDArray[np.floating]:
     return boxes
 
 
-def _masks(results: _Numbered, image_ids: list[Any], file: CocoFile, path: Path) -> list[Record]:
+def _masks(results: _Numbered, image_ids: list[Any], file: CocoFile, path: Path) -> Masks:
     images = {image["id"]: image for image in file.images}
     sizes = {key: [image["height"], image["width"]] for key, image in images.items()}
     masks: list[Any] = [found.segmentation for found in results.values()]
@@ -168,14 +167,13 @@ def _masks(results: _Numbered, image_ids: list[Any], file: CocoFile, path: Path)
             type(mask["counts"]) is str and mask["size"] == sizes[image_ids[number]]
             for number, mask in zip(results, masks, strict=True)
         ):
-            hotcoco.mask.area(masks)
-            return masks
+            return Masks(masks)
     faults = []
     for place, number in enumerate(results):
         try:
             masks[place] = encode_outline(masks[place], images[image_ids[number]])
-            hotcoco.mask.area(masks[place])
+            Masks([masks[place]])
         except MALFORMED as error:
             faults.append(f"result {number}: {describe_error(error)}")
     refuse_if_any(faults, path)
-    return masks
+    return Masks(masks)
