@@ -12,6 +12,8 @@ from swin_mm.engine.config import RunConfig, nested_dicts
 from swin_mm.weights.sizes import SIZES
 
 _LIBRARIES = {"mmdet": mmdet.registry, "mmseg": mmseg.registry}
+_DATASET_KEYS = ("ann_file", "data_prefix", "filter_cfg", "indices", "pipeline", "test_mode")
+_METRIC_KEYS = ("ann_file", "metric", "iou_metrics")
 
 
 def as_stock(cfg: Config) -> RunConfig:
@@ -33,6 +35,23 @@ def as_stock(cfg: Config) -> RunConfig:
             if stock is not found:
                 part["type"] = stock.__name__
     return RunConfig(values)
+
+
+def as_stock_run(cfg: Config, imports: list[str]) -> RunConfig:
+    """Also its datasets, metric, optimizer and loop. For COCO or ADE20K, counted in steps."""
+    stock, is_coco = as_stock(cfg), cfg.default_scope == "mmdet"
+    stock.custom_imports = {"imports": imports}
+    stock.val_dataloader = stock.val_evaluator = stock.val_cfg = None
+    for loader in (stock.train_dataloader, stock.test_dataloader):
+        dataset = {key: value for key, value in loader.dataset.items() if key in _DATASET_KEYS}
+        loader.dataset = {**dataset, "type": "CocoDataset" if is_coco else "ADE20KDataset"}
+    stock.train_dataloader.sampler.type = "InfiniteSampler"
+    metric = {key: value for key, value in cfg.test_evaluator.items() if key in _METRIC_KEYS}
+    stock.test_evaluator = {**metric, "type": "CocoMetric" if is_coco else "IoUMetric"}
+    stock.train_cfg.type = "IterBasedTrainLoop"
+    del stock.optim_wrapper.constructor, stock.optim_wrapper.optimizer.fused
+    stock.default_hooks = {"checkpoint": None, "logger": cfg.default_hooks.logger}
+    return stock
 
 
 def _as_stock_backbone(backbone: dict[str, Any]) -> None:
