@@ -97,6 +97,39 @@ def test_detections_and_pictures_are_those_of_test(runs, photos, flags):
         assert Path("out/pictures", name).read_bytes() == Path("shown", name).read_bytes()
 
 
+def label_some_of_the_results(scenes, root):
+    """An untrained detector scores 0 on real labels. These have other ids than its results."""
+    shutil.copytree(scenes, root)
+    truth = json.loads((root / "val.json").read_text())
+    ids = {image["file_name"]: image["id"] for image in truth["images"]}
+    for category in truth["categories"]:
+        category["id"] += 1
+    truth["annotations"] = [
+        result
+        | {"id": number, "image_id": ids[result["file_name"]], "area": int(area)}
+        | {"category_id": result["category_id"] + 1}
+        for number, result in enumerate(results()[1::2], 1)
+        if (area := coco_mask.area(result["segmentation"]))
+    ]
+    (root / "val.json").write_text(json.dumps(truth))
+
+
+@pytest.mark.parametrize("task", ["det", "seg"])
+def test_scored_results_get_the_scores_of_test(runs, photos, task, capsys):
+    options = ["--cfg-options", "model.test_cfg.rcnn.mask_thr_binary=0.45"] * (task == "det")
+    assert run("predict", runs / task, photos[0].parent, "--out", "out", *options) == 0
+    data, headlines = runs / "shades", {"mIoU": 100}
+    if task == "det":
+        data, headlines = Path("labelled"), {"coco/bbox_mAP": 1, "coco/segm_mAP": 1}
+        label_some_of_the_results(runs / "scenes", data)
+    assert run("test", runs / task, "--data", data, "--work-dir", "test", *options) == 0
+    capsys.readouterr()
+    assert main(["score", "out", "--data", str(data), "--json"]) == 0
+    scored = json.loads(capsys.readouterr().out)
+    assert scored == scores("test")
+    assert all(0.05 < scored[name] / perfect < 1 for name, perfect in headlines.items())
+
+
 @pytest.mark.parametrize("amp", [False, True])
 def test_amp_reaches_the_model(runs, photos, device, amp):
     predictor = swin_mm.load(runs / "det/last.pth", device=device, amp=amp)
