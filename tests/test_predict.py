@@ -151,6 +151,7 @@ def test_the_stock_det_inferencer_agrees(runs, photos):
     assert (found.labels.tolist(), found.rles) == (expected["labels"], expected["masks"])
     np.testing.assert_array_equal(found.mask(0), coco_mask.decode(expected["masks"][0]))
     assert found.take([2, 0]).rles == [found.rles[2], found.rles[0]]
+    assert found.take(slice(2)).rles == found.rles[:2]
     assert found.take(found.scores > 1).names == found.take([]).names == []
     assert found.draw(min_score=0) != found.draw(min_score=1)
 
@@ -183,6 +184,9 @@ def test_every_form_of_an_image_gives_the_same_result(runs, photos):
     for bad in (np.zeros((9, 9, 3)), np.zeros((3, 9, 9), np.uint8), deep[:0], None, [colour]):
         with pytest.raises(swin_mm.UserError, match="An image is"):
             predictor(bad)
+    for one in (photos[0], colour, np.array(colour)):
+        with pytest.raises(swin_mm.UserError, match="map takes several"):
+            predictor.map(one)
 
 
 def test_frames_that_share_one_object_stay_apart(runs, photos):

@@ -61,9 +61,11 @@ class Detections(Prediction):
         """Each object's class."""
         return [self.classes[label] for label in self.labels]
 
-    def take(self, chosen: Sequence[int] | NDArray[np.integer] | NDArray[np.bool_]) -> Self:
+    def take(self, chosen: slice | Sequence[int] | NDArray[np.integer | np.bool_]) -> Self:
         """Some of the objects, as in `found.take(found.scores > 0.5)`."""
-        kept = np.arange(len(self))[chosen if isinstance(chosen, np.ndarray) else list(chosen)]
+        kept = np.arange(len(self))[
+            chosen if isinstance(chosen, np.ndarray | slice) else list(chosen)
+        ]
         rles = self.rles and [self.rles[index] for index in kept]
         boxes, scores, labels = self.boxes[kept], self.scores[kept], self.labels[kept]
         return replace(self, boxes=boxes, scores=scores, labels=labels, rles=rles)

@@ -69,8 +69,8 @@ class Predictor[T: Prediction]:
         self, images: Iterable[ImageSource], *, tile: int | None = None, overlap: float = OVERLAP
     ) -> Iterator[T]:
         """One after another, while other threads read the next few."""
-        if isinstance(images, str | Path):
-            raise UserError(f"map takes several images. For one, call predictor({str(images)!r}).")
+        if _is_one_image(images):
+            raise UserError("map takes several images. For one, call predictor(image).")
         # A video's frames may all come in one array or PIL image, which the next one overwrites.
         kept = (im.copy() if isinstance(im, np.ndarray | Image.Image) else im for im in images)
         return (finish() for finish in self.jobs(kept, self.tiling(tile, overlap)))
@@ -120,6 +120,13 @@ class Predictor[T: Prediction]:
     def _run(self, image: Picture, batch: Any) -> T:
         (sample,) = self.model.test_step(batch)
         return self._of_sample(sample, image, self._painter)
+
+
+def _is_one_image(given: object) -> bool:
+    """An image's rows would pass for grey images, three pixels wide."""
+    if isinstance(given, np.ndarray):
+        return given.ndim == 3 and given.shape[2] in (1, 3, 4)
+    return isinstance(given, str | Path | Image.Image)
 
 
 def _test_steps(cfg: Any) -> list[dict[str, Any]]:
