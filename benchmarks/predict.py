@@ -27,7 +27,7 @@ from timing import hardware
 import swin_mm
 from swin_mm.data.images import list_images
 from swin_mm.engine.checkpoints import checkpoint_to_resume
-from swin_mm.engine.config import RECIPES, RunConfig, load_config
+from swin_mm.engine.config import RECIPES, load_config
 from swin_mm.engine.predicting import LABELS, RESULTS, predict_files
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -94,8 +94,8 @@ def _time_stock(
     is_detector = predictor.task == "detection"
     recipe = load_config(RECIPES / "_base_" / ("coco_3x.py" if is_detector else "ade20k_160k.py"))
     meta = {key: predictor.dataset_meta[key] for key in ("classes", "palette")}
-    added = {key: recipe.to_dict()[key] for key in ("custom_imports", "visualizer")}
-    cfg = as_stock(RunConfig(predictor.cfg.to_dict() | added))
+    cfg = as_stock(predictor.cfg)
+    cfg.visualizer = recipe.visualizer
     if is_detector:  # DetInferencer asks it for the palette
         cfg.test_dataloader.dataset.update(type="CocoDataset", metainfo=meta)
     config, weights = scratch / "stock_model.py", scratch / "stock_model.pth"

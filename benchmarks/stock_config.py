@@ -19,8 +19,9 @@ _METRIC_KEYS = ("ann_file", "metric", "iou_metrics")
 def as_stock(cfg: Config) -> RunConfig:
     """Its model and pipelines: each class of ours becomes the stock one that it extends."""
     values = deepcopy(cfg.to_dict())
-    del values["custom_imports"]
-    values["train_dataloader"].setdefault("num_workers", 2)  # our loop chooses; stock's does not
+    values.pop("custom_imports", None)
+    if loader := values.get("train_dataloader"):
+        loader.setdefault("num_workers", 2)  # our loop chooses; stock's does not
     library = _LIBRARIES[cfg.default_scope]
     for part in nested_dicts(values):
         name = part.get("type")
