@@ -55,8 +55,7 @@ def _is_sparse(x: Tensor) -> bool:
 def _convolve(x: Tensor, weight: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
     """[B, I, h, w] → [B, H, W, O]"""
     batch, _, height, width = x.shape
-    weight = weight.permute(2, 3, 0, 1).to(x.dtype, memory_format=torch.contiguous_format)
-    weight = weight.flatten(0, 2)
+    weight = weight.to(x.dtype).permute(2, 3, 0, 1).flatten(0, 2)  # both in one copy is slower
     if _is_sparse(x):
         taps = differentiable_linear(x.permute(0, 2, 3, 1), weight)
     else:  # as a convolution, which may use TF32 where a matrix product may not
