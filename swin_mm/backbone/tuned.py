@@ -25,7 +25,8 @@ class TunedBlock(SwinBlock):
     requires_kernels = False
 
     def forward(self, x: Tensor) -> Tensor:
-        norm1, attn, norm2, ffn = layers = self.norm1, self.attn, self.norm2, self.ffn
+        layers: tuple[Any, ...] = (self.norm1, self.attn, self.norm2, self.ffn)
+        norm1, attn, norm2, ffn = layers
         if not can_be_fused(x, layers):
             return super().forward(x)
 

@@ -39,7 +39,6 @@ class _Winograd(torch.autograd.Function):
     """From [B, H, W, C] to a channels-last [B, C, H, W]."""
 
     @staticmethod
-    @torch.autocast("cpu", enabled=False)
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         # Autograd would refuse an in-place activation on a view.
@@ -47,7 +46,6 @@ class _Winograd(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         grad = grad.permute(0, 2, 3, 1).contiguous()

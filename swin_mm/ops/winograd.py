@@ -26,6 +26,7 @@ def tile_count(images: int, height: int, width: int) -> int:
     return images * _tiles(height) * _tiles(width)
 
 
+@torch.autocast("cpu", enabled=False)
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """With a padding of one, in the type of `x`."""
     outputs, inputs = weight.shape[:2]
@@ -50,6 +51,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return output
 
 
+@torch.autocast("cpu", enabled=False)
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     outputs, inputs = grad.shape[3], x.shape[3]
     total = x.new_zeros(_POINTS, outputs, inputs, dtype=torch.float32)
