@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 
 from swin_mm.cli import main
 from swin_mm.engine.config import find_config, load_config
+from swin_mm.engine.fit_heads import set_class_count
 from swin_mm.engine.fit_schedule import fit_schedule
 from swin_mm.engine.plot import plot_history
 from swin_mm.engine.steps import StepLoader
@@ -109,6 +110,20 @@ def test_a_stock_config_gets_our_loop_and_work_dir(stripes):
     )
     assert read("run/best.pth")["meta"]["iter"] == 2
     assert "mIoU" in scores("run")
+
+
+@pytest.mark.parametrize(
+    ("base", "head"),
+    [
+        ("mmseg::mask2former/mask2former_swin-t_8xb2-160k_ade20k-512x512.py", "decode_head"),
+        ("mmdet::mask2former/mask2former_swin-t-p4-w7-224_8xb2-lsj-50e_coco.py", "panoptic_head"),
+    ],
+)
+def test_a_config_inherits_mask2former_from_its_package(base, head):
+    Path("mine.py").write_text(f"_base_ = {base!r}")
+    set_class_count(cfg := load_config(Path("mine.py")), 3)
+    assert cfg.model[head].loss_cls.class_weight == [1.0, 1.0, 1.0, 0.1]
+    assert cfg.model[head].get("num_things_classes", 3) == 3
 
 
 def test_upernet_trains_on_one_image_at_a_time(stripes):

@@ -1,10 +1,13 @@
 """Repairs to OpenMMLab, applied on import. None changes a model's results."""
 
 import warnings
+from importlib import resources
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from types import SimpleNamespace
 
+from mmengine.config import config
+from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.utils.dl_utils import misc
 
 
@@ -24,3 +27,8 @@ warn_of_mixed_mmcv()
 # Python 3.14 removed pkgutil.find_loader, which mmcv_full_available() calls in every training run.
 # Other modules hold that function by name, so replace what it calls.
 misc.pkgutil = SimpleNamespace(find_loader=find_spec)
+
+# A base such as "mmdet::dino/…" is found through pkg_resources, which setuptools has dropped.
+_MODULES = {package: module for module, package in MODULE2PACKAGE.items()}
+config.get_installed_path = lambda package: str(resources.files(_MODULES.get(package, package)))
+config.is_installed = lambda package: find_spec(_MODULES.get(package, package)) is not None

@@ -38,7 +38,19 @@ def set_class_count(cfg: Config, count: int) -> None:
     semantic_head = _semantic_head(cfg)  # its classes are COCO-Stuff's, whatever the objects are
     for part in nested_dicts(cfg.model):
         if "num_classes" in part and part is not semantic_head:
+            _resize_class_weights(part, part["num_classes"], count)
             part["num_classes"] = count
+        elif part.get("num_stuff_classes") == 0:  # MaskFormer's heads, for instances
+            _resize_class_weights(part, part["num_things_classes"], count)
+            part["num_things_classes"] = count
+
+
+def _resize_class_weights(head: dict[str, Any], before: int, count: int) -> None:
+    """MaskFormer weighs all classes alike, and then "no object"."""
+    loss = head.get("loss_cls") or {}
+    weights = loss.get("class_weight")
+    if isinstance(weights, list) and len(weights) == before + 1 and len(set(weights[:-1])) == 1:
+        loss["class_weight"] = [weights[0]] * count + weights[-1:]
 
 
 def allow_small_images(cfg: Config) -> None:
