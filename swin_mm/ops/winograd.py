@@ -32,9 +32,14 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape[:2]
     kernels = linear.linear(_basis(3).float(), weight.float().reshape(-1, 9))
     unit = ([0, 0], [1, 1], [1, 1], _POINTS)  # a 1×1 convolution with one group for each point
-    kernels = torch.ops.mkldnn._reorder_convolution_weight(
-        kernels.view(-1, inputs, 1, 1), *unit, [1, _POINTS * inputs, _TILES_PER_BAND, 1]
-    )
+
+    @functools.cache
+    def packed(tiles: int) -> Tensor:
+        """oneDNN's layout depends on the tiles. Repacking a wrong one takes ten products' time."""
+        return torch.ops.mkldnn._reorder_convolution_weight(
+            kernels.view(-1, inputs, 1, 1), *unit, [1, _POINTS * inputs, tiles, 1]
+        )
+
     output = x.new_empty(*x.shape[:3], outputs)
     for band in _bands(x):
         target = output[band]
@@ -43,7 +48,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         points = _to_points(*grid, _SIDE, by_point=False).of(_read(x, band, margin=1))
         points = points.view(1, -1, 1, _POINTS * inputs).permute(0, 3, 1, 2)
         points = torch.ops.mkldnn._convolution_pointwise(
-            points, kernels, None, *unit, "none", [], ""
+            points, packed(points.shape[2]), None, *unit, "none", [], ""
         )
         pixels = _to_pixels(*grid).of(points.permute(0, 2, 3, 1).reshape(-1, outputs))
         pixels = pixels.view(images, -1, grid[2] * _STEP, outputs)[:, :height, :width]
