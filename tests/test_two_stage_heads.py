@@ -29,6 +29,7 @@ from swin_mm.det.sampling import FastMaxIoUAssigner, FastRandomSampler
 from swin_mm.engine.config import nested_dicts
 from swin_mm.engine.precision import use_mixed_precision
 from swin_mm.ops.early_backward import early_backward
+from swin_mm.ops.nms import group_survivors
 
 HEIGHT, WIDTH = 96, 128
 MASK_RCNN, CASCADE = "mask_rcnn_swin_t_coco", "cascade_swin_t_coco"
@@ -36,7 +37,8 @@ MASK_RCNN, CASCADE = "mask_rcnn_swin_t_coco", "cascade_swin_t_coco"
 
 @pytest.fixture(autouse=True)
 def seeded_in_mmdet(monkeypatch):
-    monkeypatch.setattr(masks, "_ROIS_AT_ONCE", 3)
+    monkeypatch.setattr(masks, "_ROIS_TRAINED_AT_ONCE", 3)
+    monkeypatch.setattr(masks, "_ROIS_UPSAMPLED_AT_ONCE", 2)
     init_default_scope("mmdet")
     torch.manual_seed(0)
 
@@ -215,18 +217,42 @@ def test_detections_are_stocks(device, name, threshold):
         torch.testing.assert_close(ours, stock, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("per_level", [5, 50, 10**4])
-def test_proposals_are_stocks(device, per_level):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(nms_pre=5),
+        dict(nms_pre=50, min_bbox_size=-1),
+        dict(nms_pre=2000, max_per_img=1000, min_bbox_size=0),
+        dict(nms_pre=10**4),
+        dict(nms_pre=50, min_bbox_size=1000),
+        dict(nms_pre=50, nms=dict(type="nms", iou_threshold=0.5, score_threshold=0.8)),
+    ],
+)
+def test_proposals_are_stocks(device, settings):
     maps, samples = batch(device, (0, 0))
     logits, deltas = [level[:, :3] for level in maps], [level[:, 4:] / 4 for level in maps]
     metas = [sample.metainfo for sample in samples]
-    cfg = ConfigDict(nms_pre=per_level, max_per_img=150, min_bbox_size=4)
-    cfg.nms = dict(type="nms", iou_threshold=0.5)
+    cfg = ConfigDict(max_per_img=150, min_bbox_size=4, nms=dict(type="nms", iou_threshold=0.5))
+    cfg.update(settings)
     found, expected = (
         [dict(r.items()) for r in model.rpn_head.predict_by_feat(logits, deltas, None, metas, cfg)]
         for model in detector_pair(MASK_RCNN, device)
     )
-    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(found, expected, check_dtype=len(expected[0]["labels"]) > 0)
+
+
+@pytest.mark.parametrize("most", [3, 1000])
+def test_the_nms_kernel_keeps_what_torchvision_does(device, most):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off")
+    kernel = pytest.importorskip("swin_mm.ops.kernels.nms")
+    sizes = [1, 300, 17] if device == "cpu" else [kernel.LARGEST_GROUP, 1, 2000, 17]
+    # Whole numbers, so that no IoU is rounded. Some boxes are equal, and some are empty.
+    boxes = (random_boxes(2 * sum(sizes)) / 8).round().view(2, -1, 4)
+    usable = torch.rand(boxes.shape[:2]) > 0.2
+    usable[1, -17:] = False
+    found = kernel.group_survivors(boxes.to(device), usable.to(device), sizes, 0.25, most)
+    assert torch.equal(found.cpu(), group_survivors(boxes, usable, sizes, 0.25, most))
 
 
 def test_a_cascade_keeps_under_half_as_much_for_backward():

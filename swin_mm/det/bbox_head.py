@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from mmcv.cnn import ConvModule
 from mmcv.ops import batched_nms
 from mmdet.models import ConvFCBBoxHead, Shared2FCBBoxHead
@@ -97,6 +98,29 @@ class FastBBoxHead(ConvFCBBoxHead):
             loss_bbox=self.loss_bbox(predicted, targets, avg_factor=len(rois)),
         )
         return dict(loss_bbox=losses, bbox_targets=(labels,))
+
+    def refine_bboxes(
+        self,
+        sampling_results: list[SamplingResult],
+        bbox_results: dict[str, Any],
+        batch_img_metas: list[dict[str, Any]],
+    ) -> list[InstanceData] | None:
+        rois, labels = bbox_results["rois"], bbox_results["bbox_targets"][0]
+        counts = [len(sample.pos_inds) + len(sample.neg_inds) for sample in sampling_results]
+        if not (self.is_usual() and all(counts)):
+            return super().refine_bboxes(sampling_results, bbox_results, batch_img_metas)
+
+        guesses = bbox_results["cls_score"][:, :-1].argmax(1)
+        classes = torch.where(labels == self.num_classes, guesses, labels)
+        rows = torch.arange(len(rois), device=rois.device)
+        deltas = self._deltas(bbox_results["bbox_pred"], rows, classes)
+        images = zip(rois[:, 1:].split(counts), deltas.split(counts), batch_img_metas, strict=True)
+        refined = []
+        for sample, (priors, moves, meta) in zip(sampling_results, images, strict=True):
+            boxes = self.bbox_coder.decode(priors, moves, max_shape=meta["img_shape"])
+            is_object = F.pad(sample.pos_is_gt, (0, len(sample.neg_inds)))
+            refined.append(InstanceData(bboxes=boxes[is_object == 0]))
+        return refined
 
     def _predict_by_feat_single(
         self,

@@ -22,8 +22,10 @@ from swin_mm.ops.early_backward import early_backward
 from swin_mm.ops.paste_masks import BoxMaps, paste_masks, run_lengths
 
 _COCO_CLASSES = 80
-# On a CPU. The allocator reuses tensors of this size; larger ones cost a page fault per 4 kB.
-_ROIS_AT_ONCE = 40
+# On a CPU, where the allocator reuses tensors up to 32 MB; larger ones cost a page fault per 4 kB.
+_ROIS_UPSAMPLED_AT_ONCE = 40
+# Each part transforms the weights for Winograd's method anew, and keeps gradients of its own.
+_ROIS_TRAINED_AT_ONCE = 80
 _NEED_NO_PIXELS = {
     *(Tensor.__len__, Tensor.size, Tensor.dim, Tensor.is_floating_point),
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
@@ -103,7 +105,21 @@ class FastMaskHead(FCNMaskHead):
 
     def own_logits(self, x: Tensor, labels: Tensor) -> Tensor:
         """The channel of `forward(x)` for each RoI's label: float32 [RoIs, 1, height, width]."""
-        return torch.cat([self._own_logits(*part) for part in _in_parts(x, labels)])
+        for conv in self.convs:
+            x = conv(x)
+        # The deconvolution's blocks do not overlap, so it is a 1×1 convolution that gives each
+        # cell all of its block. Only the logits are then moved to their places.
+        scale, deconv, channels = self.scale_factor, self.upsample, self._channels(labels)
+        weight = deconv.weight.permute(2, 3, 1, 0).reshape(-1, deconv.in_channels, 1, 1)
+        bias = deconv.bias.repeat(scale**2)
+        predictors = self.conv_logits.weight.flatten(1).index_select(0, channels)[:, None]
+        parts = []
+        for cells, predictor in _in_parts(_ROIS_UPSAMPLED_AT_ONCE, x, predictors):
+            blocks = F.conv2d(cells, weight, bias).relu_().permute(0, 2, 3, 1)
+            parts.append(predictor @ blocks.reshape(len(cells), -1, deconv.out_channels).mT)
+        own = torch.cat(parts).float()
+        own = own + self.conv_logits.bias.index_select(0, channels)[:, None, None]
+        return F.pixel_shuffle(own.view(len(x), *x.shape[2:], -1).permute(0, 3, 1, 2), scale)
 
     def loss(
         self, x: Tensor, samples: list[SamplingResult], objects: list[InstanceData], cfg: Any
@@ -113,7 +129,7 @@ class FastMaskHead(FCNMaskHead):
         targets = self.get_targets(samples, objects, cfg)
         shares = [
             early_backward(partial(self._share_of_loss, len(x), *wanted), part, self)[0]
-            for part, *wanted in _in_parts(x, labels, targets)
+            for part, *wanted in _in_parts(_ROIS_TRAINED_AT_ONCE, x, labels, targets)
         ]
         return dict(loss_mask=sum(shares[1:], shares[0]))
 
@@ -128,22 +144,8 @@ class FastMaskHead(FCNMaskHead):
     def _share_of_loss(
         self, total: int, labels: Tensor, targets: Tensor, x: Tensor
     ) -> list[Tensor]:
-        mean = self.loss_mask(self._own_logits(x, labels), targets, torch.zeros_like(labels))
+        mean = self.loss_mask(self.own_logits(x, labels), targets, torch.zeros_like(labels))
         return [mean * (len(x) / total)]
-
-    def _own_logits(self, x: Tensor, labels: Tensor) -> Tensor:
-        for conv in self.convs:
-            x = conv(x)
-        # The deconvolution's blocks do not overlap, so it is a 1×1 convolution that gives each
-        # cell all of its block. Only the logits are then moved to their places.
-        scale, deconv = self.scale_factor, self.upsample
-        weight = deconv.weight.permute(2, 3, 1, 0).reshape(-1, deconv.in_channels, 1, 1)
-        blocks = F.conv2d(x, weight, deconv.bias.repeat(scale**2)).relu_()
-        pixels = blocks.permute(0, 2, 3, 1).reshape(len(x), -1, deconv.out_channels)
-        channels = self._channels(labels)
-        own = self.conv_logits.weight.flatten(1).index_select(0, channels)[:, None] @ pixels.mT
-        own = own.float() + self.conv_logits.bias.index_select(0, channels)[:, None, None]
-        return F.pixel_shuffle(own.view(len(x), *x.shape[2:], -1).permute(0, 3, 1, 2), scale)
 
     def _channels(self, labels: Tensor) -> Tensor:
         return torch.zeros_like(labels) if self.class_agnostic else labels
@@ -182,9 +184,9 @@ class FastHTCMaskHead(FastMaskHead, HTCMaskHead):
     """The same for `HTCMaskHead`."""
 
 
-def _in_parts(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+def _in_parts(most: int, *tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
     """The RoIs' tensors in even parts on a CPU, and whole on a GPU."""
-    count = math.ceil(len(tensors[0]) / _ROIS_AT_ONCE) if tensors[0].is_cpu else 1
+    count = math.ceil(len(tensors[0]) / most) if tensors[0].is_cpu else 1
     if count == 1:
         return [tensors]
     return zip(*(tensor.chunk(count) for tensor in tensors), strict=True)

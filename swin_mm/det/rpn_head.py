@@ -12,10 +12,10 @@ from mmdet.models import RPNHead
 from mmdet.models.task_modules import AnchorGenerator, SamplingResult, anchor_inside_flags
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
-from mmengine.config import ConfigDict
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from swin_mm.det.proposals import are_usual_settings, proposals
 from swin_mm.ops.conv import conv3x3
 from swin_mm.ops.eager import is_eager, is_hooked
 
@@ -91,28 +91,14 @@ class FastRPNHead(RPNHead):
         with_nms: bool = True,
     ) -> list[InstanceData]:
         cfg = self.test_cfg if cfg is None else cfg
-        if not (self._is_usual() and cfg.nms and cfg.get("nms_pre", -1) > 0):
+        is_usual = self._is_usual() and are_usual_settings(self.bbox_coder, cfg)
+        if rescale or not (with_nms and is_usual):
             return super().predict_by_feat(
                 cls_scores, bbox_preds, score_factors, batch_img_metas, cfg, rescale, with_nms
             )
-
-        sizes = _sizes(cls_scores)
-        scores = _by_anchor(cls_scores).sigmoid()
-        deltas = _by_anchor(bbox_preds).unflatten(1, (scores.shape[1], -1))
-        anchors = _anchors(self.prior_generator, sizes, scores.device)
-        counts = [height * width * self.num_base_priors for height, width in sizes]
-        best, levels = _best_of_each_level(scores, counts, cfg.nms_pre)
-        # mmcv's NMS takes the levels one by one above split_thr. A CPU then compares fewer pairs.
-        nms = {"split_thr": 0 if scores.is_cpu else math.inf, **cfg.nms}
-        cfg = ConfigDict({**cfg, "nms": nms})
-        proposals = []
-        for image, (chosen, meta) in enumerate(zip(best, batch_img_metas, strict=True)):
-            boxes = self.bbox_coder.decode(
-                anchors[chosen], deltas[image, chosen], max_shape=meta["img_shape"]
-            )
-            found = InstanceData(bboxes=boxes, scores=scores[image, chosen], level_ids=levels)
-            proposals.append(self._bbox_post_process(found, cfg, rescale, img_meta=meta))
-        return proposals
+        anchors = _anchors(self.prior_generator, _sizes(cls_scores), cls_scores[0].device)
+        shapes = [meta["img_shape"] for meta in batch_img_metas]
+        return proposals(cls_scores, bbox_preds, anchors, shapes, self.bbox_coder, cfg)
 
     def _is_usual(self) -> bool:
         return (
@@ -172,22 +158,17 @@ def _sizes(maps: Sequence[Tensor]) -> Sizes:
 
 @functools.lru_cache(maxsize=4)
 def _anchors(generator: AnchorGenerator, sizes: Sizes, device: torch.device) -> Tensor:
-    return torch.cat(generator.grid_priors(sizes, device=device))
-
-
-def _by_anchor(maps: Sequence[Tensor]) -> Tensor:
-    return torch.cat([level.detach().permute(0, 2, 3, 1).flatten(1) for level in maps], 1).float()
-
-
-def _best_of_each_level(scores: Tensor, counts: list[int], limit: int) -> tuple[Tensor, Tensor]:
-    """The indices [B, K] in `scores` [B, sum(counts)] of each level's best, and their levels."""
-    # A sort puts the first of equal scores first, and topk any. So the keys end with the position,
-    # after the score's bits: those of positive floats are in the order of their values.
-    positions = torch.arange(scores.shape[1], device=scores.device)
-    keys = positions.sub(scores.view(torch.int32), alpha=2**32).split(counts, dim=1)
-    best = [level.topk(min(limit, level.shape[1]), largest=False).values for level in keys]
-    levels = [positions.new_full(part.shape[1:], level) for level, part in enumerate(best)]
-    return torch.cat(best, dim=1) % 2**32, torch.cat(levels)
+    """`generator.grid_priors`, joined, with no wait for the device: most steps have a new size."""
+    y, x = (torch.arange(max(sides), device=device) for sides in zip(*sizes, strict=True))
+    cells = torch.stack(torch.meshgrid(x, y, indexing="xy") * 2, dim=-1)[:, :, None].float()
+    bases = torch.stack(generator.base_anchors).float().to(device, non_blocking=True)
+    steps = torch.tensor(generator.strides).repeat(1, 2).float().to(device, non_blocking=True)
+    return torch.cat(
+        [
+            base.addcmul(cells[:height, :width], step).flatten(0, 2)
+            for base, step, (height, width) in zip(bases, steps, sizes, strict=True)
+        ]
+    )
 
 
 def _patches(maps: Sequence[Tensor], images: np.ndarray, cells: np.ndarray) -> Tensor:
