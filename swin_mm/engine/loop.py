@@ -12,6 +12,7 @@ from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, Runner
 from torch import Tensor, nn
 
+from swin_mm.engine.allocator import reusing_memory
 from swin_mm.engine.batch_norm import RunningStatistics, lone_values_allowed
 from swin_mm.engine.feeding import preprocess, suited_to_machine
 from swin_mm.engine.memory import is_out_of_memory
@@ -134,7 +135,8 @@ class StepTrainLoop(BaseLoop):
             for buffer in runner.model.buffers():
                 dist.broadcast(buffer)
             runner.message_hub.update_info("scored_at", self._iter)
-            runner.val_loop.run()
+            with reusing_memory():
+                runner.val_loop.run()
 
     def _train_until_pause(self) -> None:
         """To the end of the epoch or, in a run counted in steps, to the next validation."""
@@ -176,7 +178,7 @@ class StepTrainLoop(BaseLoop):
         runner = self.runner
         runner.model.train()
         self._statistics = RunningStatistics(runner.model)
-        with self.dataloader.load(self._seed, epoch, first, steps) as batches:
+        with self.dataloader.load(self._seed, epoch, first, steps) as batches, reusing_memory():
             for step, batch in zip(range(first, first + steps), batches, strict=False):
                 about = {"batch_idx": step if self.by_epoch else self._iter, "data_batch": batch}
                 runner.call_hook("before_train_iter", **about)

@@ -15,6 +15,7 @@ from mmengine.runner import Runner
 from mmengine.visualization import Visualizer
 from torch import nn
 
+from swin_mm.engine.allocator import reusing_memory
 from swin_mm.engine.config import WORK_DIR_CONFIG
 from swin_mm.engine.files import replacing
 from swin_mm.engine.loading import load_model, open_checkpoint
@@ -111,7 +112,8 @@ class SwinRunner(Runner):
         return self._advising_on_memory(super().train, "train")
 
     def test(self) -> dict[str, float]:
-        return self._advising_on_memory(super().test, "test")
+        with reusing_memory():
+            return self._advising_on_memory(super().test, "test")
 
     def _advising_on_memory[T](self, work: Callable[[], T], stage: str) -> T:
         try:
