@@ -93,6 +93,17 @@ def test_each_family_trains_and_is_tested_on_cuda(name, dtype, pretend, scenes, 
     train_and_test(name, dtype, stripes if name == UPERNET else scenes)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize("amp", [[], ["--amp"]], ids=["fp32", "amp"])
+def test_a_detector_with_workers_stops_and_resumes_on_cuda(amp, scenes):
+    with watching(*PASS, lambda call, *_: call == 3 and os.kill(os.getpid(), SIGINT)):
+        options = ["train_dataloader.num_workers=2"]
+        assert train(MASK_RCNN, scenes, *amp, "--epochs", "3", options=options) == 130
+    assert adam_steps(read("run/last.pth")) == {3}
+    assert main(["train", MASK_RCNN, *RESUME[2:]]) == 0
+    assert adam_steps(read("run/last.pth")) == {6}
+
+
 @pytest.mark.parametrize(
     ("name", "dtype"), [*((name, BF16) for name in FAMILIES), (MASK_RCNN, FP16)], ids=str
 )
@@ -129,14 +140,15 @@ def test_a_resumed_run_keeps_its_precision_loss_scale_and_average(dtype, pretend
     assert ("loss_scaler" in found["optimizer"]) == (dtype == FP16)
 
 
-@pytest.mark.parametrize(("first", "second"), [(FP16, BF16), (BF16, FP16)], ids=str)
-def test_a_run_resumes_on_a_gpu_of_another_age(first, second, pretend, stripes):
+@pytest.mark.parametrize(("first", "second"), [(FP16, BF16), (BF16, FP16), (FP16, FP32)], ids=str)
+def test_a_run_resumes_in_another_precision(first, second, pretend, stripes):
     pretend(first)
     with watching(*PASS, lambda call, *_: call == 1 and os.kill(os.getpid(), SIGINT)):
         assert train(UPERNET, stripes, "--amp", "--iters", "2") == 130
-    pretend(second)
+    if second != FP32:
+        pretend(second)  # a GPU of another age
     with backbone_types() as types:
-        assert main(RESUME) == 0
+        assert main(RESUME + ["--cfg-options", "amp=False"] * (second == FP32)) == 0
     assert types == {second}
     assert ("loss_scaler" in read("run/last.pth")["optimizer"]) == (second == FP16)
 
