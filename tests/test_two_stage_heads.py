@@ -26,7 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 from swin_mm.det import masks, neck, sampling
 from swin_mm.det.mask_targets import mask_targets
 from swin_mm.det.sampling import FastMaxIoUAssigner, FastRandomSampler
-from swin_mm.engine.config import nested_dicts
+from swin_mm.engine.config import find_config, load_config, nested_dicts
 from swin_mm.engine.precision import use_mixed_precision
 from swin_mm.ops.early_backward import early_backward
 from swin_mm.ops.nms import group_survivors
@@ -318,9 +318,13 @@ def test_the_neck_is_stocks(device, size, options):
     assert_same_results(ours, stock, maps)
 
 
-def test_a_compiled_mmcv_gets_contiguous_maps(monkeypatch):
+@pytest.mark.parametrize("name", [MASK_RCNN, "sparse_rcnn_swin_t_coco"])
+@torch.no_grad()
+def test_a_compiled_mmcv_gets_contiguous_maps(name, monkeypatch):
     monkeypatch.setattr(neck, "get_compiler_version", lambda: "GCC 12.2")
-    maps = neck.FastFPN([4, 4], 8, 3)([torch.ones(1, 4, 8, 8), torch.ones(1, 4, 4, 4)])
+    pyramid = MODELS.build(load_config(find_config(name)).model.neck)
+    # Large enough for Winograd's method.
+    maps = pyramid([torch.ones(1, 96 << level, 64 >> level, 64 >> level) for level in range(4)])
     assert all(level.is_contiguous() for level in maps)
 
 

@@ -52,13 +52,8 @@ model = dict(
     type="SparseRCNN",
     data_preprocessor=dict(type="DetDataPreprocessor", pad_size_divisor=32),
     backbone=dict(drop_path_rate=0.2),
-    neck=dict(
-        type="FPN",
-        in_channels=[96, 192, 384, 768],
-        out_channels=256,
-        num_outs=4,
-        conv_cfg=dict(type="FastConv2d"),
-    ),
+    # Not FastConv2d: its maps are channels-last, and a compiled mmcv's RoIAlign misreads those.
+    neck=dict(type="FPN", in_channels=[96, 192, 384, 768], out_channels=256, num_outs=4),
     rpn_head=dict(type="EmbeddingRPNHead", num_proposals=300, proposal_feature_channel=256),
     roi_head=dict(
         type="SparseRoIHead",

@@ -35,9 +35,10 @@ class FastRoIExtractor(SingleRoIExtractor):
                     scales = [layer.spatial_scale for layer in self.roi_layers]
                     bins = pyramid_roi_align(feats, rois, levels, first.output_size, scales)
                     return bins.permute(0, 3, 1, 2)
-        # It would round the boxes to the maps' type.
+        # It would round the boxes to the maps' type, and a compiled mmcv misreads other layouts.
         exact = torch.promote_types(feats[0].dtype, torch.float32)
-        return super().forward([level.to(exact) for level in feats], rois, roi_scale_factor)
+        maps = [level.to(exact).contiguous() for level in feats]
+        return super().forward(maps, rois, roi_scale_factor)
 
     def _level_by_level(self, feats: tuple[Tensor, ...], rois: Tensor) -> Tensor:
         levels = self.map_roi_levels(rois, len(feats))
