@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from mmcv.ops import roi_align
 from mmdet.models.task_modules import SamplingResult
+from mmdet.structures import DetDataSample
 from mmdet.structures.mask import BitmapMasks
 from mmdet.structures.mask.mask_target import mask_target_single
 from mmengine.structures import InstanceData
@@ -19,22 +20,40 @@ def mask_targets(samples: list[SamplingResult], objects: list[InstanceData], cfg
     """What `FCNMaskHead.get_targets` returns for the same arguments."""
     return torch.cat(
         [
-            _image_targets(sample.pos_priors, sample.pos_assigned_gt_inds, image.masks, cfg)
+            _image_targets(sample.pos_priors, sample.pos_assigned_gt_inds, image, cfg)
             for sample, image in zip(samples, objects, strict=True)
         ]
     )
 
 
-def _image_targets(boxes: Tensor, owners: Tensor, masks: Any, cfg: Any) -> Tensor:
+def with_uploaded_masks(sample: DetDataSample) -> DetDataSample:
+    """A shallow copy, from which several stages make targets without each uploading the masks."""
+    objects = sample.gt_instances
+    if not isinstance(objects.get("masks"), BitmapMasks):
+        return sample
+    objects = objects.clone()
+    objects.uploaded_masks = _uploaded_masks(objects, objects.bboxes.device)
+    sample = sample.clone()
+    sample.gt_instances = objects
+    return sample
+
+
+def _uploaded_masks(objects: InstanceData, device: torch.device) -> Tensor:
+    if "uploaded_masks" in objects:
+        return objects.uploaded_masks
+    return torch.from_numpy(objects.masks.masks).to(device, non_blocking=True)
+
+
+def _image_targets(boxes: Tensor, owners: Tensor, objects: InstanceData, cfg: Any) -> Tensor:
+    masks = objects.masks
     if not (isinstance(masks, BitmapMasks) and len(boxes)) or cfg.get("soft_mask_target"):
         return mask_target_single(boxes, owners, masks, cfg)
 
-    size, bitmaps = _pair(cfg.mask_size), torch.from_numpy(masks.masks)
+    size, bitmaps = _pair(cfg.mask_size), _uploaded_masks(objects, boxes.device)
     boxes = boxes.clamp(min=0)
     boxes[:, 0::2].clamp_(max=masks.width)
     boxes[:, 1::2].clamp_(max=masks.height)
     if not boxes.is_cpu:
-        bitmaps = bitmaps.to(boxes.device, non_blocking=True)
         return (_roi_align(bitmaps, owners, boxes, size) >= 0.5).float()
 
     with torch.autocast("cpu", enabled=False):

@@ -7,11 +7,13 @@ import torch
 from mmdet.models import CascadeRoIHead, StandardRoIHead
 from mmdet.models.task_modules import SamplingResult
 from mmdet.registry import MODELS
+from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox2roi
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from swin_mm.det.bbox_head import FastBBoxHead
+from swin_mm.det.mask_targets import with_uploaded_masks
 from swin_mm.det.masks import FastMaskHead
 from swin_mm.det.roi_extractor import FastRoIExtractor
 from swin_mm.ops.early_backward import early_backward
@@ -60,6 +62,13 @@ class FastStandardRoIHead(StandardRoIHead):
 @MODELS.register_module()
 class FastCascadeRoIHead(CascadeRoIHead):
     """`CascadeRoIHead`'s weights, losses and predictions, with one stage in memory at a time."""
+
+    def loss(
+        self, x: Maps, rpn_results_list: list[InstanceData], batch_data_samples: list[DetDataSample]
+    ) -> dict[str, Tensor]:
+        if self.with_mask:
+            batch_data_samples = list(map(with_uploaded_masks, batch_data_samples))
+        return super().loss(x, rpn_results_list, batch_data_samples)
 
     def bbox_loss(
         self, stage: int, x: Maps, sampling_results: list[SamplingResult]
