@@ -56,5 +56,6 @@ def test_a_layer_of_a_real_size_trains_after_inference():
     layer, x = FastConv2d(256, 128, 3, padding=1), torch.randn(1, 256, 62, 65).relu()
     assert conv._suits_winograd(x, layer.weight)
     with torch.inference_mode():
+        assert layer(x).is_contiguous()  # mmcv's RoIAlign misreads any other layout
         torch.testing.assert_close(layer(x), F.conv2d(x, layer.weight, layer.bias, padding=1))
     assert_matches_torch(conv.conv3x3, x, layer.weight, layer.bias, 1e-5)

@@ -31,4 +31,4 @@ misc.pkgutil = SimpleNamespace(find_loader=find_spec)
 # A base such as "mmdet::dino/…" is found through pkg_resources, which setuptools has dropped.
 _MODULES = {package: module for module, package in MODULE2PACKAGE.items()}
 config.get_installed_path = lambda package: str(resources.files(_MODULES.get(package, package)))
-config.is_installed = lambda package: find_spec(_MODULES.get(package, package)) is not None
+config.is_installed = lambda package: find_spec(_MODULES[package]) is not None

@@ -20,7 +20,8 @@ def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (is_eager() and _suits_winograd(x, weight)):
         return F.conv2d(x, weight, bias, padding=1)
     pixels = x.permute(0, 2, 3, 1).to(compute_dtype(x)).contiguous()
-    return _Winograd.apply(pixels, weight, bias)
+    output = _Winograd.apply(pixels, weight, bias)
+    return output.contiguous() if x.is_contiguous() else output  # as torch keeps the layout
 
 
 def _suits_winograd(x: Tensor, weight: Tensor) -> bool:
