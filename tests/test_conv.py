@@ -45,8 +45,8 @@ def test_any_shape_matches_torch(seed, always_winograd):
     assert_matches_torch(conv.conv3x3, x, weight, bias, 1e-5)
 
 
-def test_autocast_gives_bfloat16(always_winograd):
-    x, weight, bias = torch.randn(2, 16, 21, 30), torch.randn(8, 16, 3, 3), torch.randn(8)
+def test_autocast_gives_bfloat16():
+    x, weight, bias = torch.randn(1, 128, 64, 64), torch.randn(128, 128, 3, 3), torch.randn(128)
     mixed = torch.autocast("cpu", torch.bfloat16)(conv.conv3x3)
     assert mixed(x, weight, bias).dtype == torch.bfloat16
     assert_matches_torch(mixed, x, weight, bias, 1e-2)

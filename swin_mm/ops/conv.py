@@ -19,7 +19,7 @@ def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.conv2d(x, weight, bias, padding=1)`, with autograd and autocast."""
     if not (is_eager() and _suits_winograd(x, weight)):
         return F.conv2d(x, weight, bias, padding=1)
-    pixels = x.permute(0, 2, 3, 1).to(compute_dtype(x)).contiguous()
+    pixels = x.permute(0, 2, 3, 1).contiguous()
     output = _Winograd.apply(pixels, weight, bias)
     return output.contiguous() if x.is_contiguous() else output  # as torch keeps the layout
 
@@ -31,8 +31,8 @@ def _suits_winograd(x: Tensor, weight: Tensor) -> bool:
         and x.shape[1] == weight.shape[1]
         and min(weight.shape[:2]) >= _FEWEST_CHANNELS
         and winograd.tile_count(len(x), *x.shape[2:]) >= _FEWEST_TILES
-        # In float32 it beats a direct convolution in bfloat16, unless that has AMX.
-        and (compute_dtype(x) == torch.float32 or not torch.cpu._is_amx_tile_supported())
+        # bfloat16 is too coarse for it, and a direct convolution is then about as fast.
+        and compute_dtype(x) == weight.dtype == torch.float32
     )
 
 

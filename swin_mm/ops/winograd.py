@@ -1,14 +1,14 @@
 """Winograd's F(4×4, 3×3) convolution for the CPU, which needs a quarter of the multiplications.
 
 Each 6×6 tile of the input becomes 36 points, each point has its own matrix product, and the results
-become a 4×4 tile of the output. The changes of basis are short weighted sums of whole pixels, which
-is what `embedding_bag` computes. Maps are [B, H, W, C], and the work is in float32.
+become a 4×4 tile of the output. The changes of basis, along one axis and then the other, are short
+weighted sums of whole pixels, which is what `embedding_bag` computes. Maps are fp32 [B, H, W, C].
 """
 
 import functools
 from collections.abc import Iterator
 from itertools import product
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,18 +19,21 @@ from swin_mm.ops import linear
 _STEP, _SIDE = 4, 6
 _POINTS = _SIDE**2
 _NODES = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity; these round less than 0, ±1 and ±2
-_TILES_PER_BAND = 256  # so that a band stays in cache
+_TILES_PER_BAND = 224  # so that a band stays in cache
+
+type _Band = tuple[slice, int, int]  # some images, and their rows from and to
+type _Change = Literal["input", "gradient", "output"]
 
 
 def tile_count(images: int, height: int, width: int) -> int:
-    return images * _tiles(height) * _tiles(width)
+    return images * -(-height // _STEP) * -(-width // _STEP)
 
 
 @torch.autocast("cpu", enabled=False)
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """With a padding of one, in the type of `x`."""
+    """With a padding of one."""
     outputs, inputs = weight.shape[:2]
-    kernels = linear.linear(_basis(3).float(), weight.float().reshape(-1, 9))
+    kernels = linear.linear(_kernel_basis(), weight.reshape(-1, 9))
     unit = ([0, 0], [1, 1], [1, 1], _POINTS)  # a 1×1 convolution with one group for each point
 
     @functools.cache
@@ -41,17 +44,15 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         )
 
     output = x.new_empty(*x.shape[:3], outputs)
-    for band in _bands(x):
-        target = output[band]
-        images, height, width, _ = target.shape
-        grid = (images, _tiles(height), _tiles(width))
-        points = _to_points(*grid, _SIDE, by_point=False).of(_read(x, band, margin=1))
+    for images, top, bottom in _bands(x, _TILES_PER_BAND):
+        points = _to_points(x, (images, top, bottom), "input", by_point=False)
         points = points.view(1, -1, 1, _POINTS * inputs).permute(0, 3, 1, 2)
         points = torch.ops.mkldnn._convolution_pointwise(
             points, packed(points.shape[2]), None, *unit, "none", [], ""
         )
-        pixels = _to_pixels(*grid).of(points.permute(0, 2, 3, 1).reshape(-1, outputs))
-        pixels = pixels.view(images, -1, grid[2] * _STEP, outputs)[:, :height, :width]
+        target = output[images, top:bottom]
+        across, down = _pixel_sums(*target.shape[:3])
+        pixels = down.of(across.of(points.permute(0, 2, 3, 1).reshape(-1, outputs))).view_as(target)
         target.copy_(pixels if bias is None else pixels.add_(bias))
     return output
 
@@ -59,39 +60,33 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @torch.autocast("cpu", enabled=False)
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     outputs, inputs = grad.shape[3], x.shape[3]
-    total = x.new_zeros(_POINTS, outputs, inputs, dtype=torch.float32)
+    total = x.new_zeros(_POINTS, outputs, inputs)
     for band in _bands(x, 2 * _TILES_PER_BAND):
-        images, height, width, _ = x[band].shape
-        grid = (images, _tiles(height), _tiles(width))
-        of_grad = _to_points(*grid, _STEP, by_point=True).of(_read(grad, band, margin=0))
-        of_x = _to_points(*grid, _SIDE, by_point=True).of(_read(x, band, margin=1))
-        for point, *pair in zip(total, of_grad.chunk(_POINTS), of_x.chunk(_POINTS), strict=True):
+        of_grad = _to_points(grad, band, "gradient", by_point=True).chunk(_POINTS)
+        of_x = _to_points(x, band, "input", by_point=True).chunk(_POINTS)
+        for point, *pair in zip(total, of_grad, of_x, strict=True):
             point += linear.weight_gradient(*pair)
-    return (total.flatten(1).T @ _basis(3).float()).view(outputs, inputs, 3, 3)
+    return (total.flatten(1).T @ _kernel_basis()).view(outputs, inputs, 3, 3)
 
 
-def _tiles(pixels: int) -> int:
-    return -(-pixels // _STEP)
-
-
-def _bands(x: Tensor, tiles: int = _TILES_PER_BAND) -> Iterator[tuple[slice, slice]]:
-    """Several small images at a time, or some rows of a large one."""
+def _bands(x: Tensor, tiles: int) -> Iterator[_Band]:
+    """Of about `tiles` each: several small images at a time, or some rows of a large one."""
     count, height, width, _ = x.shape
-    per_image = tile_count(1, height, width)
-    images = max(tiles // per_image, 1)
-    rows = -(-_tiles(height) // max(round(per_image / tiles), 1)) * _STEP
+    parts = max(round(tile_count(count, height, width) / tiles), 1)
+    images = -(-count // parts)
+    rows = -(-height // (_STEP * max(round(parts / count), 1))) * _STEP
     for image, top in product(range(0, count, images), range(0, height, rows)):
-        yield slice(image, image + images), slice(top, min(top + rows, height))
+        yield slice(image, image + images), top, min(top + rows, height)
 
 
-def _read(x: Tensor, band: tuple[slice, slice], margin: int) -> Tensor:
-    """A band's pixels, one per row, with zeros up to whole tiles and a margin."""
-    images, rows = band
-    top, bottom = rows.start - margin, rows.start + _tiles(rows.stop - rows.start) * _STEP + margin
-    inside = x[images, max(top, 0) : bottom]
-    right = -x.shape[2] % _STEP + margin
-    padding = (0, 0, margin, right, max(-top, 0), max(bottom - x.shape[1], 0))
-    return F.pad(inside, padding).float().reshape(-1, x.shape[3])
+def _to_points(x: Tensor, band: _Band, change: _Change, by_point: bool) -> Tensor:
+    """[tiles · points, C], ordered by tile or by point."""
+    images, top, bottom = band
+    margin = int(change == "input")
+    first = max(top - margin, 0)
+    pixels = x[images, first : bottom + margin]
+    down, across = _point_sums(*pixels.shape[:3], top - first, bottom - top, change, by_point)
+    return across.of(down.of(pixels.flatten(0, 2)))
 
 
 class _Sums(NamedTuple):
@@ -102,34 +97,72 @@ class _Sums(NamedTuple):
         return F.embedding_bag(self.rows, table, mode="sum", per_sample_weights=self.weights)
 
 
-@functools.lru_cache(maxsize=32)
-def _to_points(images: int, down: int, across: int, side: int, by_point: bool) -> _Sums:
-    """From input tiles (`side` 6) or output tiles' gradients (4), ordered by tile or by point."""
-    height, width = ((tiles - 1) * _STEP + side for tiles in (down, across))
-    pixels = torch.arange(images * height * width, dtype=torch.int32).view(images, height, width)
-    tiles = pixels.unfold(1, side, _STEP).unfold(2, side, _STEP).reshape(-1, side * side)
-    terms = _terms(_basis(side).inverse().T if side == _SIDE else _basis(side), tiles)
-    return _Sums(*((part.transpose(0, 1) if by_point else part).flatten(0, 1) for part in terms))
+def _sums(rows: Tensor, weights: Tensor, order: tuple[int, ...] = ()) -> _Sums:
+    order = (*(order or range(rows.ndim - 1)), -1)
+    parts = torch.broadcast_tensors(rows.int(), weights.float())
+    return _Sums(*(part.permute(order).flatten(0, -2).contiguous() for part in parts))
 
 
-@functools.lru_cache(maxsize=32)
-def _to_pixels(images: int, down: int, across: int) -> _Sums:
-    tiles = torch.arange(images * down * across * _POINTS, dtype=torch.int32).view(-1, _POINTS)
-    shape = (images * down, across, _STEP, _STEP, -1)
-    terms = _terms(_basis(_STEP).T, tiles)
-    return _Sums(*(part.view(shape).transpose(1, 2).flatten(0, 3) for part in terms))
+def _sums_of_rows(rows: Tensor, weights: Tensor, width: int) -> _Sums:
+    """Pixel by pixel, since `embedding_bag` generates and keeps code for each length of a row."""
+    return _sums(rows[..., None, :] * width + torch.arange(width)[:, None], weights[..., None, :])
 
 
-def _terms(matrix: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
-    """`matrix` applied to each tile, without its zeros: rows and weights [tile, result, term]."""
-    count = int((matrix.abs() > 1e-9).sum(1).max())
-    columns = matrix.abs().topk(count).indices
-    return tiles[:, columns], matrix.gather(1, columns).float().repeat(len(tiles), 1, 1)
+@functools.lru_cache(maxsize=64)
+def _point_sums(
+    images: int,
+    height: int,
+    width: int,
+    top: int,
+    rows: int,
+    change: _Change,
+    by_point: bool,
+) -> tuple[_Sums, _Sums]:
+    """Down and then across, for the tiles that cover `rows` rows from `top`."""
+    columns, weights = _terms(change)
+
+    def along(start: int, length: int, limit: int) -> tuple[Tensor, Tensor]:
+        """[tile, point, term]. The padding is any pixel, with no weight."""
+        origins = torch.arange(start, start + length, _STEP) - int(change == "input")
+        places = origins[:, None, None] + columns
+        return places.clamp(0, limit - 1), weights * ((places >= 0) & (places < limit))
+
+    places, shares = along(top, rows, height)
+    down = _sums_of_rows(torch.arange(images).view(-1, 1, 1, 1) * height + places, shares, width)
+    places, shares = along(0, width, width)
+    # [row of tiles, point down, tile across, point across, term]
+    starts = torch.arange(0, len(down.rows), width).view(-1, _SIDE, 1, 1, 1)
+    return down, _sums(starts + places, shares, (1, 3, 0, 2) if by_point else (0, 2, 1, 3))
+
+
+@functools.lru_cache(maxsize=64)
+def _pixel_sums(images: int, height: int, width: int) -> tuple[_Sums, _Sums]:
+    """Across and then down, from points ordered by tile."""
+    columns, weights = _terms("output")
+    x, y = torch.arange(width), torch.arange(height)
+    starts = torch.arange(tile_count(images, height, width) * _SIDE) * _SIDE
+    # [row of tiles, point down, pixel across, term]
+    starts = starts.view(-1, -(-width // _STEP), _SIDE).mT[:, :, x // _STEP, None]
+    across = _sums(starts + columns[x % _STEP], weights[x % _STEP])
+    starts = torch.arange(len(starts)).view(images, -1)[:, y // _STEP, None] * _SIDE
+    return across, _sums_of_rows(starts + columns[y % _STEP], weights[y % _STEP], width)
 
 
 @functools.cache
-def _basis(side: int) -> Tensor:
-    """[36, side²]: a polynomial in two variables, from its coefficients to its values."""
-    powers = [[node**power for power in range(side)] for node in _NODES]
-    line = torch.tensor([*powers, [0] * (side - 1) + [1]], dtype=torch.float64)
-    return torch.kron(line, line)
+def _terms(change: _Change) -> tuple[Tensor, Tensor]:
+    """A change of basis along one axis, without its zeros: columns and weights [result, term]."""
+    matrix = _basis(_SIDE).inverse() if change == "input" else _basis(_STEP)
+    matrix = matrix if change == "gradient" else matrix.T
+    columns = matrix.abs().topk(int((matrix.abs() > 1e-9).sum(1).max())).indices
+    return columns, matrix.gather(1, columns)
+
+
+@functools.cache
+def _kernel_basis() -> Tensor:
+    return torch.kron(_basis(3), _basis(3)).float()
+
+
+def _basis(terms: int) -> Tensor:
+    """From a polynomial's coefficients to its values at the nodes."""
+    powers = [[node**power for power in range(terms)] for node in _NODES]
+    return torch.tensor([*powers, [0] * (terms - 1) + [1]], dtype=torch.float64)
