@@ -30,6 +30,7 @@ from timing import hardware
 
 from swin_mm.engine.config import find_config, load_config, task_of
 from swin_mm.engine.loading import open_checkpoint
+from swin_mm.engine.precision import feature_dtype
 from swin_mm.engine.training import TrainOptions, plan_training
 
 _HERE = Path(__file__).parent.absolute()
@@ -130,7 +131,7 @@ def save_weights(cfg: Config, checkpoint: str, path: Path) -> None:
 
 
 def measure(cfg: Config, mode: str, weights: Path, options: Namespace) -> tuple[list[Job], int]:
-    """Stock's job, ours, and ours with --amp; and the steps or images that were timed."""
+    """Stock's job, ours and, where it applies, ours with --amp; and how much was timed."""
     cfg, steps = cfg.copy(), options.steps if mode == "train" else 1
     turns = 1 + (options.turns if mode == "train" else options.images)
     cfg.custom_hooks = [{"type": "TakeTurns", "steps": steps}]
@@ -144,8 +145,9 @@ def measure(cfg: Config, mode: str, weights: Path, options: Namespace) -> tuple[
     commands = [
         [*([python, _HERE / "turns.py"] if python else _WITHOUT_MMCV), mode, stock],
         [*command, "--work-dir", weights.with_name(f"{mode}_fp32")],
-        [*command, "--work-dir", weights.with_name(f"{mode}_amp"), "--amp"],
     ]
+    if feature_dtype(torch.device(_DEVICE)) != torch.float32:
+        commands.append([*command, "--work-dir", weights.with_name(f"{mode}_amp"), "--amp"])
     with ExitStack() as running:
         jobs = [
             running.enter_context(started(command, weights.with_name(f"{number}.log")))
@@ -161,7 +163,7 @@ def measure(cfg: Config, mode: str, weights: Path, options: Namespace) -> tuple[
 
 def row(jobs: list[Job], count: int, mode: str) -> list[str]:
     stock, *ours = (1000 * sum(job.seconds[1:]) / count for job in jobs)  # without the first turn
-    cells = [f"{stock:.0f}", *(f"{own:.0f} ({stock / own:.2f}×)" for own in ours)]
+    cells = [f"{stock:.0f}", *(f"{own:.0f} ({stock / own:.2f}×)" for own in ours), ""][:3]
     if mode == "test":
         scores = (", ".join(f"{score:.3f}" for score in job.result) for job in jobs)
         return [*cells, "", " / ".join(scores)]

@@ -1,4 +1,4 @@
-"""Compile every kernel that a backbone launches, with no GPU, and print what each uses.
+"""Compile every kernel that a model launches, with no GPU, and print what each uses.
 
 Run as `python tests/compile_kernels.py CAPABILITY DTYPE WINDOW [PREFIX]`, where PREFIX chooses
 kernels by name. Triton cannot both interpret and compile in one process.
@@ -17,7 +17,9 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from swin_mm.ops.block_pass import BlockPass
 from swin_mm.ops.block_spec import BlockSettings, BlockWeights
+from swin_mm.ops.kernels.nms import group_survivors
 from swin_mm.ops.kernels.norm import layer_norm
+from swin_mm.ops.kernels.roi_align import pyramid_roi_align
 
 ALIGNED = [["tt.divisibility", 16]]
 
@@ -35,7 +37,15 @@ def run_a_stage(dtype, window, grid, channels=96, heads=3):
         layer_norm(x, gain, gain, 1e-5, dtype, layout).sum().backward()
 
 
-def launches(*options):
+def run_the_heads(dtype, grid):
+    maps = [torch.empty(grid[0], 256, *grid[1:], dtype=dtype, requires_grad=True)]
+    rois, levels = torch.empty(grid[1], 5), torch.empty(grid[1], dtype=torch.int64)
+    pyramid_roi_align(maps, rois, levels, (7, 7), [0.25]).sum().backward()
+    boxes = torch.empty(grid[0], 2000 + grid[1], 4)
+    group_survivors(boxes, boxes[..., 0].bool(), [2000, grid[1]], 0.7, 1000)
+
+
+def launches(dtype, window, grid):
     """Each distinct (kernel, argument types, constants, hints, options), as Triton tells them."""
     found = {}
 
@@ -53,7 +63,8 @@ def launches(*options):
 
     JITFunction.run = record
     with torch.device("meta"):
-        run_a_stage(*options)
+        run_a_stage(dtype, window, grid)
+        run_the_heads(dtype, grid)
     return found
 
 

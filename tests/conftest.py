@@ -9,6 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
+# The workers, and the commands that they start, share the cores.
+if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(os.cpu_count() // workers, 1)))
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
 # Triton reads this when it is imported, which OpenMMLab's imports bring about.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -46,10 +46,10 @@ def test_any_shape_matches_torch(seed, always_winograd):
 
 
 def test_autocast_gives_bfloat16():
-    x, weight, bias = torch.randn(1, 128, 64, 64), torch.randn(128, 128, 3, 3), torch.randn(128)
-    mixed = torch.autocast("cpu", torch.bfloat16)(conv.conv3x3)
-    assert mixed(x, weight, bias).dtype == torch.bfloat16
-    assert_matches_torch(mixed, x, weight, bias, 1e-2)
+    x, weight = torch.randn(256, 128, 1, 1), torch.randn(128, 128, 3, 3)
+    assert conv._suits_winograd(x, weight)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(conv.conv3x3(x, weight), F.conv2d(x, weight, padding=1))
 
 
 def test_a_layer_of_a_real_size_trains_after_inference():

@@ -6,7 +6,6 @@ import sys
 import traceback
 import warnings
 from contextlib import ExitStack
-from resource import RUSAGE_THREAD, getrusage
 from signal import SIGTERM
 from unittest.mock import patch
 
@@ -22,7 +21,7 @@ from mmseg.structures import SegDataSample
 from tiny_runs import UPERNET, train, watching
 from torch import Tensor, nn
 
-from swin_mm.engine import allocator, feeding, loop
+from swin_mm.engine import feeding, loop
 from swin_mm.engine.feeding import PinnableBatch, preprocess, suited_to_machine
 from swin_mm.engine.optimizer import gradient_norm, update_weights
 from swin_mm.engine.tally import Tally
@@ -157,23 +156,32 @@ def test_the_log_keeps_only_the_values_that_it_averages(stripes, monkeypatch):
     assert len(MessageHub.get_current_instance().get_scalar("train/loss").data[0]) == 2
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="not glibc")
-@pytest.mark.parametrize("variable", [None, "MALLOC_TRIM_THRESHOLD_"])
-def test_freed_memory_is_reused_and_then_given_back(variable, monkeypatch):
-    def page_faults():
-        before = getrusage(RUSAGE_THREAD).ru_minflt
-        bytearray(b"x") * (100 << 20)
-        return getrusage(RUSAGE_THREAD).ru_minflt - before
+COUNT_PAGE_FAULTS = """
+import os, resource
+from swin_mm.engine import allocator
 
-    monkeypatch.setattr(allocator, "get_device", lambda: "cpu")
-    with allocator.reusing_memory():  # gives back what other tests have left
-        pass
-    if variable:
-        monkeypatch.setenv(variable, "0")
-    with allocator.reusing_memory():
-        first, second = page_faults(), page_faults()
-    assert (second < first / 10) == (variable is None)
-    assert page_faults() > first / 2
+def page_faults():
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    bytearray(b"x") * (100 << 20)
+    print(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+
+allocator.get_device = lambda: "cpu"
+with allocator.reusing_memory():
+    page_faults(), page_faults()
+page_faults()
+os.environ["MALLOC_TRIM_THRESHOLD_"] = "0"
+with allocator.reusing_memory():
+    page_faults(), page_faults()
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="not glibc")
+def test_freed_memory_is_reused_and_then_given_back():
+    # In a new process, whose heap has no holes left by other tests.
+    output = subprocess.check_output([sys.executable, "-c", COUNT_PAGE_FAULTS])
+    first, reused, *fresh = map(int, output.split())
+    assert reused < first / 10
+    assert min(fresh) > first / 2
 
 
 def test_sigterm_after_a_progress_bar_leaks_no_semaphore():

@@ -38,7 +38,7 @@ def images(*shape):
 
 
 @pytest.mark.parametrize(
-    ("window", "size"), [(7, (1, 1)), (7, (28, 56)), (7, (37, 61)), (7, (3, 90)), (12, (50, 17))]
+    ("window", "size"), [(7, (1, 1)), (7, (28, 56)), (7, (37, 61)), (7, (3, 90)), (12, (50, 7))]
 )
 def test_values_and_gradients_match_mmdet(window, size):
     batch = 2 if window == 7 else 1
@@ -134,9 +134,8 @@ def test_kernels_compile_once_for_all_sizes_and_fit_the_gpu(capability, dtype, w
     command = [sys.executable, script, str(capability), dtype, str(window)]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert len(kernels) == (5 if window == 7 else 7)
-    assert (
-        max(kernel["shared_bytes"] for kernel in kernels) <= 96 * 1024
-    )  # consumer GPUs allow 99 KB
+    assert len(kernels) == (19 if window == 7 else 21)
+    # Consumer GPUs allow 99 KB.
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= 96 * 1024
     if dtype != "float32":
         assert max(kernel["spilled_bytes"] for kernel in kernels) <= 64

@@ -14,6 +14,7 @@ from swin_mm.data.inputs import LABELS, PICTURES, RESULTS, find_inputs, label_ma
 from swin_mm.data.inspection import with_progress
 from swin_mm.data.progress_bar import ProgressBar
 from swin_mm.defaults import MIN_SCORE, OVERLAP
+from swin_mm.engine.allocator import reusing_memory
 from swin_mm.engine.background import THREADS, behind
 from swin_mm.engine.files import write_file
 from swin_mm.engine.memory import is_out_of_memory
@@ -45,6 +46,7 @@ def predict_files(
     jobs = predictor.jobs(images.values(), tiling, _with_tile_progress)
     out.mkdir(parents=True, exist_ok=True)
     with (
+        reusing_memory(),
         behind(1 if tiling else THREADS) as start,
         _recording(predictor, names, out, start) as record,
     ):

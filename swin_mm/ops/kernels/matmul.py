@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
 
 # By the size of an element.
 _LINEAR = {2: Tiling(128, 128, 64, 8, 3), 4: Tiling(64, 64, 32, 4, 3)}
-_GELU_BACKWARD = {2: Tiling(128, 64, 64, 4, 3), 4: Tiling(64, 64, 32, 4, 3)}
+_GELU_BACKWARD = {2: Tiling(64, 64, 64, 4, 3), 4: Tiling(64, 64, 32, 4, 3)}
 
 
 @triton.jit
