@@ -21,8 +21,29 @@ from swin_mm.ops.early_backward import early_backward
 type Maps = Sequence[Tensor]
 
 
+class _OwnMasks:
+    """Mask prediction for a head with `own_logits` and `has_own_logits`."""
+
+    def predict_mask(
+        self: Any,
+        x: Maps,
+        batch_img_metas: list[dict[str, Any]],
+        results_list: list[InstanceData],
+        rescale: bool = False,
+    ) -> list[InstanceData]:
+        rois = bbox2roi([found.bboxes for found in results_list])
+        if not self.has_own_logits(rois):
+            return super().predict_mask(x, batch_img_metas, results_list, rescale)  # type: ignore[misc]
+        logits = self.own_logits(x, rois, torch.cat([found.labels for found in results_list]))
+        by_image = torch.stack(logits).sigmoid().mean(0).split([*map(len, results_list)])
+        last = self.mask_head[-1] if isinstance(self, CascadeRoIHead) else self.mask_head
+        return last.predict_by_feat(
+            by_image, results_list, batch_img_metas, self.test_cfg, rescale, activate_map=True
+        )
+
+
 @MODELS.register_module()
-class FastStandardRoIHead(StandardRoIHead):
+class FastStandardRoIHead(_OwnMasks, StandardRoIHead):
     """`StandardRoIHead`'s weights, losses and predictions."""
 
     def mask_loss(
@@ -39,18 +60,6 @@ class FastStandardRoIHead(StandardRoIHead):
         loss = self.mask_head.loss(features, sampling_results, batch_gt_instances, self.train_cfg)
         return dict(loss_mask=loss)
 
-    def predict_mask(
-        self,
-        x: Maps,
-        batch_img_metas: list[dict[str, Any]],
-        results_list: list[InstanceData],
-        rescale: bool = False,
-    ) -> list[InstanceData]:
-        rois = bbox2roi([found.bboxes for found in results_list])
-        if not self.has_own_logits(rois):
-            return super().predict_mask(x, batch_img_metas, results_list, rescale)
-        return _add_masks(self, self.mask_head, x, rois, results_list, batch_img_metas, rescale)
-
     def own_logits(self, x: Maps, rois: Tensor, labels: Tensor) -> list[Tensor]:
         return [self.mask_head.own_logits(_pool(self.mask_roi_extractor, x, rois), labels)]
 
@@ -60,7 +69,7 @@ class FastStandardRoIHead(StandardRoIHead):
 
 
 @MODELS.register_module()
-class FastCascadeRoIHead(CascadeRoIHead):
+class FastCascadeRoIHead(_OwnMasks, CascadeRoIHead):
     """`CascadeRoIHead`'s weights, losses and predictions, with one stage in memory at a time."""
 
     def loss(
@@ -107,18 +116,6 @@ class FastCascadeRoIHead(CascadeRoIHead):
         features = _pool(self.mask_roi_extractor[stage], x, rois)
         return dict(loss_mask=head.loss(features, sampling_results, batch_gt_instances, cfg))
 
-    def predict_mask(
-        self,
-        x: Maps,
-        batch_img_metas: list[dict[str, Any]],
-        results_list: list[InstanceData],
-        rescale: bool = False,
-    ) -> list[InstanceData]:
-        rois = bbox2roi([found.bboxes for found in results_list])
-        if not self.has_own_logits(rois):
-            return super().predict_mask(x, batch_img_metas, results_list, rescale)
-        return _add_masks(self, self.mask_head[-1], x, rois, results_list, batch_img_metas, rescale)
-
     def own_logits(self, x: Maps, rois: Tensor, labels: Tensor) -> list[Tensor]:
         """Each stage's. Their extractors are usually alike, and then only one runs."""
         pooled: dict[Any, Tensor] = {}
@@ -142,19 +139,3 @@ def _have_own_logits(heads: Sequence[nn.Module], rois: Tensor) -> bool:
 
 def _pool(extractor: Any, x: Maps, rois: Tensor) -> Tensor:
     return extractor(x[: extractor.num_inputs], rois)
-
-
-def _add_masks(
-    head: Any,
-    paster: FastMaskHead,
-    x: Maps,
-    rois: Tensor,
-    results: list[InstanceData],
-    metas: list[dict[str, Any]],
-    rescale: bool,
-) -> list[InstanceData]:
-    logits = head.own_logits(x, rois, torch.cat([found.labels for found in results]))
-    by_image = torch.stack(logits).sigmoid().mean(0).split([len(found) for found in results])
-    return paster.predict_by_feat(
-        by_image, results, metas, head.test_cfg, rescale, activate_map=True
-    )
