@@ -6,6 +6,7 @@ Ours are `swin-mm train` and `swin-mm test`. Stock's are mmengine's runner on th
 stock types. A training step is two images, with their loading and the optimizer.
 """
 
+import json
 import logging
 import os
 import signal
@@ -17,6 +18,7 @@ import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from pathlib import Path
@@ -130,13 +132,25 @@ def save_weights(cfg: Config, checkpoint: str, path: Path) -> None:
     torch.save({"state_dict": dict(weights)}, path)
 
 
+def keep_test_images(cfg: Config, count: int, path: Path) -> None:
+    dataset = cfg.test_dataloader.dataset
+    dataset.indices = count
+    if task_of(cfg) == "detection":  # stock's metric scores all the images of its file
+        coco = json.loads(Path(dataset.ann_file).read_text())
+        kept = {image["id"]: image for image in coco["images"][:count]}
+        objects = [found for found in coco["annotations"] if found["image_id"] in kept]
+        path.write_text(json.dumps(coco | {"images": [*kept.values()], "annotations": objects}))
+        dataset.ann_file = cfg.test_evaluator.ann_file = str(path)
+
+
 def measure(cfg: Config, mode: str, weights: Path, options: Namespace) -> tuple[list[Job], int]:
     """Stock's job, ours and, where it applies, ours with --amp; and how much was timed."""
-    cfg, steps = cfg.copy(), options.steps if mode == "train" else 1
+    cfg, steps = deepcopy(cfg), options.steps if mode == "train" else 1
     turns = 1 + (options.turns if mode == "train" else options.images)
     cfg.custom_hooks = [{"type": "TakeTurns", "steps": steps}]
     cfg.load_from = str(weights)
-    cfg.test_dataloader.dataset.indices = turns
+    if mode == "test":
+        keep_test_images(cfg, turns, weights.with_name("val.json"))
     ours, stock = weights.with_name("ours.py"), weights.with_name("stock.py")
     ours.write_text(cfg.pretty_text)
     stock.write_text(as_stock_run(cfg, imports=["turns"]).pretty_text)

@@ -45,6 +45,7 @@ def as_stock_run(cfg: Config, imports: list[str]) -> RunConfig:
     stock.val_dataloader = stock.val_evaluator = stock.val_cfg = None
     for loader in (stock.train_dataloader, stock.test_dataloader):
         dataset = {key: value for key, value in loader.dataset.items() if key in _DATASET_KEYS}
+        dataset["metainfo"] = {key: loader.dataset.metainfo[key] for key in ("classes", "palette")}
         loader.dataset = {**dataset, "type": "CocoDataset" if is_coco else "ADE20KDataset"}
     stock.train_dataloader.sampler.type = "InfiniteSampler"
     metric = {key: value for key, value in cfg.test_evaluator.items() if key in _METRIC_KEYS}
