@@ -6,12 +6,14 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from helpers import assert_same_results, backbone_pair, outputs_and_gradients, relative_error
 
 from swin_mm import SwinBackbone
+from swin_mm.backbone import paths
 from swin_mm.errors import UserError
 
 triton = pytest.importorskip("triton")
@@ -113,6 +115,14 @@ def test_offsets_past_32_bits():
         torch.testing.assert_close(
             model(x.expand(45, -1, -1, -1))[0][-1:], model(x)[0], atol=0.02, rtol=0
         )
+
+
+@pytest.mark.parametrize("asked", ["1", "0", ""])
+def test_auto_takes_the_kernels_only_when_asked(asked, monkeypatch):
+    monkeypatch.setattr(paths, "_try_triton", lambda device: True)
+    monkeypatch.setenv("SWIN_MM_TRITON", asked)
+    on_a_gpu = Mock(is_cuda=True, dtype=torch.float32)
+    assert paths.runs_on_kernels(on_a_gpu, are_required=False) == (asked == "1")
 
 
 def test_what_the_kernels_cannot_do_is_refused(monkeypatch):

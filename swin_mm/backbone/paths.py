@@ -1,6 +1,7 @@
 """Which fast path, if any, a layer can take with a given input."""
 
 import functools
+import os
 import subprocess
 import warnings
 from collections.abc import Iterable
@@ -76,7 +77,8 @@ def _triton_interprets() -> bool:
 
 @torch.compiler.assume_constant_result
 def _kernels_work(device: int) -> bool:
-    return _try_triton(device)
+    # Asked for by name until the kernels have passed their tests on a real GPU.
+    return os.environ.get("SWIN_MM_TRITON") == "1" and _try_triton(device)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Linear layers on the CPU's fastest matrix library.
 
-`F.linear` sends float32 to MKL, which is less than half as fast as oneDNN on AMD processors.
+`F.linear` sends float32 to MKL, which is half as fast as oneDNN on recent AMD processors.
 oneDNN also applies a GELU while the product is still in registers. The weights are
 read in place: packing them first gains nothing, and a packed copy could go stale.
 """
@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.backends.cpu import get_cpu_capability
 
 
 @functools.cache
@@ -44,7 +45,8 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """`grad` [N, out] and `x` [N, in] → [out, in]."""
-    if x.dtype != torch.float32 or not on_onednn(x):
+    # oneDNN's copy below only pays where it has AVX-512, which MKL does not use on AMD processors.
+    if x.dtype != torch.float32 or not on_onednn(x) or get_cpu_capability() != "AVX512":
         return grad.T @ x
     # oneDNN copies its first operand into row order, so that should be the narrower one.
     if grad.shape[1] <= x.shape[1]:
