@@ -27,14 +27,19 @@ def on_onednn(x: Tensor) -> bool:
     return x.is_cpu and x.dtype in _onednn_dtypes() and bool(torch.backends.mkldnn.enabled)
 
 
+def _onednn_is_faster(x: Tensor) -> bool:
+    """In float32 its lead is AVX-512, which MKL does not use on AMD processors."""
+    return on_onednn(x) and (x.dtype != torch.float32 or get_cpu_capability() == "AVX512")
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if on_onednn(x):
+    if _onednn_is_faster(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if on_onednn(x):
+    if _onednn_is_faster(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu", [], "none")
     return F.gelu(F.linear(x, weight, bias))
 
@@ -45,8 +50,7 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """`grad` [N, out] and `x` [N, in] → [out, in]."""
-    # oneDNN's copy below only pays where it has AVX-512, which MKL does not use on AMD processors.
-    if x.dtype != torch.float32 or not on_onednn(x) or get_cpu_capability() != "AVX512":
+    if x.dtype != torch.float32 or not _onednn_is_faster(x):
         return grad.T @ x
     # oneDNN copies its first operand into row order, so that should be the narrower one.
     if grad.shape[1] <= x.shape[1]:
