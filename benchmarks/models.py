@@ -177,7 +177,9 @@ def measure(cfg: Config, mode: str, weights: Path, options: Namespace) -> tuple[
 
 def row(jobs: list[Job], count: int, mode: str) -> list[str]:
     stock, *ours = (1000 * sum(job.seconds[1:]) / count for job in jobs)  # without the first turn
-    cells = [f"{stock:.0f}", *(f"{own:.0f} ({stock / own:.2f}×)" for own in ours), ""][:3]
+    cells = [f"{stock:.0f}", *(f"{own:.0f} ({stock / own:.2f}×)" for own in ours)]
+    if len(ours) == 1:  # no --amp on this device
+        cells.append("")
     if mode == "test":
         scores = (", ".join(f"{score:.3f}" for score in job.result) for job in jobs)
         return [*cells, "", " / ".join(scores)]

@@ -18,6 +18,11 @@ class WindowGrid(NamedTuple):
     shift: int
 
 
+def ceil_div(count: int, each: int) -> int:
+    """`triton.cdiv` takes ten times as long outside a kernel, and needs Triton."""
+    return -(-count // each)
+
+
 def round_up(size: int, multiple: int) -> int:
     return (size + multiple - 1) // multiple * multiple
 

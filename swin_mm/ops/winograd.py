@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swin_mm.ops import linear
+from swin_mm.ops.windows import ceil_div
 
 _STEP, _SIDE = 4, 6
 _POINTS = _SIDE**2
@@ -26,7 +27,7 @@ type _Change = Literal["input", "gradient", "output"]
 
 
 def tile_count(images: int, height: int, width: int) -> int:
-    return images * -(-height // _STEP) * -(-width // _STEP)
+    return images * ceil_div(height, _STEP) * ceil_div(width, _STEP)
 
 
 @torch.autocast("cpu", enabled=False)
@@ -73,8 +74,8 @@ def _bands(x: Tensor, tiles: int) -> Iterator[_Band]:
     """Of about `tiles` each: several small images at a time, or some rows of a large one."""
     count, height, width, _ = x.shape
     parts = max(round(tile_count(count, height, width) / tiles), 1)
-    images = -(-count // parts)
-    rows = -(-height // (_STEP * max(round(parts / count), 1))) * _STEP
+    images = ceil_div(count, parts)
+    rows = ceil_div(height, _STEP * max(round(parts / count), 1)) * _STEP
     for image, top in product(range(0, count, images), range(0, height, rows)):
         yield slice(image, image + images), top, min(top + rows, height)
 
@@ -142,7 +143,7 @@ def _pixel_sums(images: int, height: int, width: int) -> tuple[_Sums, _Sums]:
     x, y = torch.arange(width), torch.arange(height)
     starts = torch.arange(tile_count(images, height, width) * _SIDE) * _SIDE
     # [row of tiles, point down, pixel across, term]
-    starts = starts.view(-1, -(-width // _STEP), _SIDE).mT[:, :, x // _STEP, None]
+    starts = starts.view(-1, ceil_div(width, _STEP), _SIDE).mT[:, :, x // _STEP, None]
     across = _sums(starts + columns[x % _STEP], weights[x % _STEP])
     starts = torch.arange(len(starts)).view(images, -1)[:, y // _STEP, None] * _SIDE
     return across, _sums_of_rows(starts + columns[y % _STEP], weights[y % _STEP], width)

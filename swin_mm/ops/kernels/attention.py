@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from swin_mm.ops import windows
-from swin_mm.ops.kernels.launch import ceil_div, kernel, power_of_2, product_precision
+from swin_mm.ops.kernels.launch import kernel, power_of_2, product_precision
 from swin_mm.ops.kernels.prepare import LOG2_E
+from swin_mm.ops.windows import ceil_div
 
 _MASKED_LOGIT = tl.constexpr(windows.MASKED_LOGIT * LOG2_E.value)
 _SIZES = ("scale", "height", "width", "heads", "window_count")

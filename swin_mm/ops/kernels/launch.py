@@ -70,10 +70,5 @@ def _exact_precision(device: int) -> str:
     return "tf32x3" if is_faster else "ieee"
 
 
-def ceil_div(count: int, each: int) -> int:
-    """`triton.cdiv` takes ten times as long outside a kernel."""
-    return -(-count // each)
-
-
 def power_of_2(count: int) -> int:
     return 1 << (count - 1).bit_length()

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from swin_mm.ops.kernels.launch import ceil_div, kernel, product_precision
+from swin_mm.ops.kernels.launch import kernel, product_precision
+from swin_mm.ops.windows import ceil_div
 
 
 class Tiling(NamedTuple):

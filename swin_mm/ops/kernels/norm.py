@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from swin_mm.ops.kernels.launch import ceil_div, kernel, power_of_2
+from swin_mm.ops.kernels.launch import kernel, power_of_2
+from swin_mm.ops.windows import ceil_div
 
 _VALUES_PER_BLOCK = 2048
 _VALUES_PER_WARP = 512

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from swin_mm.ops.kernels.launch import ceil_div, kernel, power_of_2
+from swin_mm.ops.kernels.launch import kernel, power_of_2
+from swin_mm.ops.windows import ceil_div
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 _VALUES = tl.constexpr(2048)

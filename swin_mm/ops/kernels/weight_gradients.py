@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from swin_mm.ops.kernels.launch import ceil_div, kernel, product_precision
+from swin_mm.ops.kernels.launch import kernel, product_precision
 from swin_mm.ops.kernels.matmul import Tiling
+from swin_mm.ops.windows import ceil_div
 
 _TILING = {2: Tiling(128, 128, 64, 4, 3), 4: Tiling(64, 64, 32, 4, 3)}
 _PROGRAMS = 264  # two for each multiprocessor of a large GPU
