@@ -40,7 +40,7 @@ def images(*shape):
 
 
 @pytest.mark.parametrize(
-    ("window", "size"), [(7, (1, 1)), (7, (28, 56)), (7, (37, 61)), (7, (3, 90)), (12, (50, 7))]
+    ("window", "size"), [(7, (1, 1)), (7, (28, 56)), (7, (37, 61)), (7, (3, 90)), (12, (50, 17))]
 )
 def test_values_and_gradients_match_mmdet(window, size):
     batch = 2 if window == 7 else 1
