@@ -8,7 +8,8 @@ from cases import DTYPES, Case
 from torch import Tensor, nn
 
 from swin_mm import SwinBackbone
-from swin_mm.ops.linear import input_gradient, linear, weight_gradient
+from swin_mm.ops.linear import Linear, weight_gradient
+from swin_mm.ops.windows import ceil_div
 
 type Job = Callable[[Tensor], object]
 
@@ -52,13 +53,15 @@ def products_job(model: SwinBackbone, case: Case) -> Job:
     def run(images: Tensor) -> None:
         batch, _, height, width = images.shape
         for stage, weight in layers:
-            tokens = batch * -(-height // (4 << stage)) * -(-width // (4 << stage))
+            tokens = batch * ceil_div(height, 4 << stage) * ceil_div(width, 4 << stage)
             parts = max(tokens // _ROWS_IN_CACHE, 1)
             x = operand(weight.shape[1])[: tokens // parts]
+            linear, total = Linear(weight), None
             for _ in range(parts):
-                output = linear(x, weight)
+                output = linear(x)
                 if case.trains:
-                    input_gradient(output, weight), weight_gradient(output, x)
+                    linear.input_gradient(output)
+                    total = weight_gradient(output, x, total)
 
     return run
 

@@ -28,6 +28,7 @@ import swin_mm
 from swin_mm.data.images import list_images
 from swin_mm.engine.checkpoints import checkpoint_to_resume
 from swin_mm.engine.config import RECIPES, load_config
+from swin_mm.engine.precision import feature_dtype
 from swin_mm.engine.predicting import LABELS, RESULTS, predict_files
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -73,12 +74,18 @@ def _speed(checkpoint: Path, scratch: Path, options: Namespace) -> list[str]:
     predictor = swin_mm.load(checkpoint)
     stock = _time_stock(predictor, images, scratch, options.stock_python)
     ours = _time_ours(predictor, images, scratch / "ours")
-    mixed = _time_ours(swin_mm.load(checkpoint, amp=True), images, scratch / "mixed")
+    mixed = ["", ""]
+    if feature_dtype(torch.device(_DEVICE)) != torch.float32:
+        seconds = _time_ours(swin_mm.load(checkpoint, amp=True), images, scratch / "mixed")
+        mixed = _against(stock, seconds)
     agreement = _agreement(predictor.task, len(images), scratch / "ours", scratch / "stock")
     if agreement < _LEAST_AGREEMENT:
         raise SystemExit(f"{checkpoint}: only {agreement:.1%} of the results are stock's")
-    cells = (text for own in (ours, mixed) for text in (f"{own * 1e3:.0f}", f"{stock / own:.1f}×"))
-    return [f"{stock * 1e3:.0f}", *cells, f"{agreement:.2%}"]
+    return [f"{stock * 1e3:.0f}", *_against(stock, ours), *mixed, f"{agreement:.2%}"]
+
+
+def _against(stock: float, seconds: float) -> list[str]:
+    return [f"{seconds * 1e3:.0f}", f"{stock / seconds:.1f}×"]
 
 
 def _time_ours(predictor: swin_mm.Predictor, images: dict[str, Path], out: Path) -> float:

@@ -1,5 +1,6 @@
 """Objects and label maps drawn over their images."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -98,7 +99,7 @@ class _Canvas:
 
     def __init__(self, image: Picture, view: int | None = None) -> None:
         side = max(image.shape[:2])
-        self.zoom = -(-_LEAST_SIDE // side)
+        self.zoom = math.ceil(_LEAST_SIDE / side)
         self.pixels = _enlarged(image, self.zoom, cv2.INTER_LINEAR)
         seen = self.zoom * min(view or side, side, 2 * min(image.shape[:2]))
         self.tag_height = max(seen // _PIXELS_PER_TAG_ROW, _LEAST_TAG_HEIGHT)
@@ -153,7 +154,7 @@ def _borders(labels: NDArray) -> NDArray[np.uint8]:
 
 def _middles(labels: NDArray) -> Iterator[tuple[int, int, int]]:
     """Each label with its point that is farthest from any other, the smallest regions first."""
-    step = -(-max(labels.shape) // _SKETCH_SIDE)
+    step = math.ceil(max(labels.shape) / _SKETCH_SIDE)
     sketch = np.ascontiguousarray(labels[::step, ::step])
     depth = cv2.distanceTransform(np.pad(1 - _borders(sketch), 1), cv2.DIST_L2, 3)[1:-1, 1:-1]
     present, areas = np.unique(sketch, return_counts=True)

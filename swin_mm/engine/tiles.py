@@ -1,5 +1,6 @@
 """Cutting a large image into overlapping tiles, and joining what is found in them."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
@@ -62,7 +63,7 @@ class Tiling:
 
     def _spans(self, length: int) -> list[_Span]:
         side = min(self.side, length)
-        steps = -(-(length - side) // int(self.side * (1 - self.overlap)))
+        steps = math.ceil((length - side) / int(self.side * (1 - self.overlap)))
         starts = np.linspace(0, length - side, steps + 1).round().astype(int)
         seams = [0, *((starts[:-1] + starts[1:] + side) // 2).tolist(), length]
         firsts, lasts = (starts.searchsorted(starts + reach) for reach in (1 - side, side))

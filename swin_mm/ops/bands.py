@@ -10,6 +10,8 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from swin_mm.ops.windows import ceil_div
+
 _BAND_VALUES_PER_THREAD = 200_000
 
 
@@ -21,7 +23,7 @@ def in_bands(
     `row_dims` says which dimension holds the rows in the input and in the output.
     """
     in_dim, out_dim = row_dims
-    out_rows = -(-x.shape[in_dim] // stride)
+    out_rows = ceil_div(x.shape[in_dim], stride)
     values = _BAND_VALUES_PER_THREAD * torch.get_num_threads()
     band_rows = max(values * out_rows // x.numel(), 1)
     # Backward would pay for a whole-map gradient per band.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from swin_mm.ops.linear import working_dtype
 from swin_mm.ops.tiles import Tile, split_into_tiles
 from swin_mm.ops.windows import WindowGrid, shift_mask
 
@@ -20,7 +21,8 @@ def tile_sections(
 ) -> list["TileSection"]:
     # Half precision would overflow, and on a GPU, checking the sums would mean waiting for them.
     in_base_2 = qkv_bias.is_cpu and qkv_bias.dtype != torch.float16
-    biases = [(position_bias * unit).to(qkv_bias.dtype) for unit in (1, _LOG2_E)[: 1 + in_base_2]]
+    dtype = working_dtype(qkv_bias)
+    biases = [(position_bias * unit).to(dtype) for unit in (1, _LOG2_E)[: 1 + in_base_2]]
     tiles = split_into_tiles(grid, tile_tokens, qkv_bias.device)
     grid_tokens = grid.batch * grid.height * grid.width
     return [TileSection(tile, grid_tokens, scale, qkv_bias, *biases) for tile in tiles]
@@ -105,7 +107,8 @@ class TileSection(NamedTuple):
             _copy_rows(rows, slots, self.tile.slots)
             rows = slots
         by_head = rows.view(self.tile.windows, area, parts, heads, -1)
-        return by_head.permute(2, 0, 3, 1, 4).contiguous()
+        by_head = by_head.permute(2, 0, 3, 1, 4)
+        return self.position_bias.new_empty(by_head.shape).copy_(by_head)
 
     def _to_tokens(self, slots: Tensor) -> Tensor:
         """[windows, window², ...] → [tokens, the rest]"""

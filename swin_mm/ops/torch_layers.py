@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swin_mm.ops.block_spec import BlockSettings, BlockWeights
-from swin_mm.ops.linear import input_gradient, linear, linear_gelu, weight_gradient
+from swin_mm.ops.linear import Linear, add_share, weight_gradient
 from swin_mm.ops.windows import position_bias, relative_position_index
 
 
@@ -28,12 +28,12 @@ class TorchLayers:
             for layer in ("norm1", "norm2")
         }
         self.linears = {
-            layer: (named[f"{layer}_weight"].to(self.dtype), named[f"{layer}_bias"].to(self.dtype))
+            layer: Linear(*(named[f"{layer}_{part}"].to(self.dtype) for part in ("weight", "bias")))
             for layer in ("qkv", "proj", "fc1", "fc2")
         }
         self.index = _position_index(settings.window, self.table.device)
         self.position_bias = position_bias(self.table, self.index)
-        self.padding = self.linears["qkv"][1]
+        self.padding = weights.qkv_bias.to(self.dtype)
         self.grads: dict[str, Tensor] = {}
 
     def norm(self, layer: str, x: Tensor) -> Tensor:
@@ -43,16 +43,16 @@ class TorchLayers:
         return normed.to(self.dtype)
 
     def qkv(self, x: Tensor) -> Tensor:
-        return linear(x, *self.linears["qkv"])
+        return self.linears["qkv"](x)
 
     def expand(self, x: Tensor, keep_hidden: bool) -> tuple[Tensor, Tensor | None]:
         if not keep_hidden:
-            return linear_gelu(x, *self.linears["fc1"]), None
-        hidden = linear(x, *self.linears["fc1"])
+            return self.linears["fc1"](x, gelu=True), None
+        hidden = self.linears["fc1"](x)
         return F.gelu(hidden), hidden
 
     def add_linear(self, layer: str, x: Tensor, residual: Tensor, factors: Tensor | None) -> Tensor:
-        branch = linear(x, *self.linears[layer])
+        branch = self.linears[layer](x)
         total = branch if branch.dtype == residual.dtype else torch.empty_like(residual)
         if factors is None:
             return torch.add(residual, branch, out=total)
@@ -60,23 +60,24 @@ class TorchLayers:
 
     def norm_backward(self, layer: str, x: Tensor, grad: Tensor, residual: Tensor) -> Tensor:
         x = self._readable(layer, x)
-        grad, *of_weights = torch.ops.aten.native_layer_norm_backward(
+        grad, of_weight, of_bias = torch.ops.aten.native_layer_norm_backward(
             grad.to(x.dtype), x, x.shape[1:], *self._statistics, *self.norms[layer], [True] * 3
         )
-        self._accumulate(layer, *of_weights)
+        self._add(f"{layer}_weight", of_weight)
+        self._add(f"{layer}_bias", of_bias)
         return grad.add_(residual).to(residual.dtype)
 
     def linear_backward(
         self, layer: str, x: Tensor, grad: Tensor, of_bias: Tensor | None = None
     ) -> Tensor:
-        self._accumulate(
-            layer, weight_gradient(grad, x), grad.sum(0) if of_bias is None else of_bias
-        )
-        return input_gradient(grad, self.linears[layer][0])
+        name = f"{layer}_weight"
+        self.grads[name] = weight_gradient(grad, x, self.grads.get(name))
+        self._add(f"{layer}_bias", grad.sum(0) if of_bias is None else of_bias)
+        return self.linears[layer].input_gradient(grad)
 
     def contract_backward(self, normed: Tensor, hidden: Tensor, grad: Tensor) -> Tensor:
         if not hidden.shape[1]:
-            hidden = linear(normed, *self.linears["fc1"])
+            hidden = self.linears["fc1"](normed)
         grad = self.linear_backward("fc2", F.gelu(hidden), grad)
         return torch.ops.aten.gelu_backward.grad_input(grad, hidden, grad_input=grad)
 
@@ -99,12 +100,5 @@ class TorchLayers:
         """Only the CPU's norm takes half-precision tokens with float32 weights."""
         return x if x.is_cpu else x.to(self.norms[layer][0].dtype)
 
-    def _accumulate(self, layer: str, of_weight: Tensor, of_bias: Tensor) -> None:
-        self._add(f"{layer}_weight", of_weight)
-        self._add(f"{layer}_bias", of_bias)
-
     def _add(self, name: str, grad: Tensor) -> None:
-        if name in self.grads:
-            self.grads[name] += grad
-        else:  # half precision would lose the later sections' shares
-            self.grads[name] = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        self.grads[name] = add_share(self.grads.get(name), grad)

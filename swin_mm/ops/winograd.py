@@ -34,26 +34,15 @@ def tile_count(images: int, height: int, width: int) -> int:
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """With a padding of one."""
     outputs, inputs = weight.shape[:2]
-    kernels = linear.linear(_kernel_basis(), weight.reshape(-1, 9))
-    unit = ([0, 0], [1, 1], [1, 1], _POINTS)  # a 1×1 convolution with one group for each point
-
-    @functools.cache
-    def packed(tiles: int) -> Tensor:
-        """oneDNN's layout depends on the tiles. Repacking a wrong one takes ten products' time."""
-        return torch.ops.mkldnn._reorder_convolution_weight(
-            kernels.view(-1, inputs, 1, 1), *unit, [1, _POINTS * inputs, tiles, 1]
-        )
-
+    kernels = linear.Linear(weight.reshape(-1, 9))(_kernel_basis())
+    multiply = linear.pointwise_convolution(kernels.view(-1, inputs), groups=_POINTS)
     output = x.new_empty(*x.shape[:3], outputs)
     for images, top, bottom in _bands(x, _TILES_PER_BAND):
         points = _to_points(x, (images, top, bottom), "input", by_point=False)
-        points = points.view(1, -1, 1, _POINTS * inputs).permute(0, 3, 1, 2)
-        points = torch.ops.mkldnn._convolution_pointwise(
-            points, packed(points.shape[2]), None, *unit, "none", [], ""
-        )
+        points = multiply(points.view(-1, _POINTS * inputs))
         target = output[images, top:bottom]
         across, down = _pixel_sums(*target.shape[:3])
-        pixels = down.of(across.of(points.permute(0, 2, 3, 1).reshape(-1, outputs))).view_as(target)
+        pixels = down.of(across.of(points.view(-1, outputs))).view_as(target)
         target.copy_(pixels if bias is None else pixels.add_(bias))
     return output
 
@@ -65,8 +54,8 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     for band in _bands(x, 2 * _TILES_PER_BAND):
         of_grad = _to_points(grad, band, "gradient", by_point=True).chunk(_POINTS)
         of_x = _to_points(x, band, "input", by_point=True).chunk(_POINTS)
-        for point, *pair in zip(total, of_grad, of_x, strict=True):
-            point += linear.weight_gradient(*pair)
+        for operands in zip(of_grad, of_x, total, strict=True):
+            linear.weight_gradient(*operands)
     return (total.flatten(1).T @ _kernel_basis()).view(outputs, inputs, 3, 3)
 
 
