@@ -1,6 +1,7 @@
 """Finding, loading and writing configs."""
 
 from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path
 from pprint import pformat
 from typing import Any
@@ -48,10 +49,37 @@ def load_config(path: Path) -> RunConfig:
 
 
 def override(cfg: Config, options: dict[str, Any]) -> None:
+    for key in options:
+        # Heads look their settings up by name, so they would ignore a wrong one.
+        if key.startswith(("model.train_cfg.", "model.test_cfg.")) and (meant := _meant(cfg, key)):
+            raise UserError(f"--cfg-options: there is no {key}. Did you mean {' or '.join(meant)}?")
     try:
         cfg.merge_from_dict(options)
     except (KeyError, TypeError, AttributeError, AssertionError) as error:
         raise UserError(f"--cfg-options do not fit the config: {error}") from error
+
+
+def _meant(cfg: Config, key: str) -> list[str]:
+    """The keys that a new `key` misspells, or names with a level left out."""
+    part: Any = cfg._cfg_dict
+    names = key.split(".")
+    for depth, name in enumerate(names):
+        children = _children(part)
+        if name in children:
+            part = children[name]
+            continue
+        is_last = depth == len(names) - 1  # a new value is less suspect than a new group
+        alike = get_close_matches(name, children, cutoff=0.8 if is_last else 0.6)
+        alike = alike or [child for child in children if "_" in child and name.startswith(child)]
+        alike += [f"{child}.{name}" for child in children if name in _children(children[child])]
+        return [".".join([*names[:depth], other, *names[depth + 1 :]]) for other in alike]
+    return []
+
+
+def _children(part: object) -> dict[str, Any]:
+    if isinstance(part, list):
+        return {str(index): item for index, item in enumerate(part)}
+    return {str(name): item for name, item in part.items()} if isinstance(part, dict) else {}
 
 
 def still_there(cfg: Config, options: dict[str, Any]) -> dict[str, Any]:
