@@ -2,8 +2,8 @@
 
     python benchmarks/emulated_bf16.py test RECIPE CHECKPOINT --amp
 
-Such a processor multiplies bf16 numbers, adds the products in fp32 and rounds the sum. So does this,
-by widening the operands, at fp32's speed.
+Such a processor multiplies bf16 numbers, adds the products in fp32 and rounds the sum. So does
+this, by widening the operands, at fp32's speed.
 """
 
 import sys

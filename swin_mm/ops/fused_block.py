@@ -11,6 +11,8 @@ from torch.autograd.function import once_differentiable
 from swin_mm.ops.block_pass import SAVED_PER_SECTION, BlockPass
 from swin_mm.ops.block_spec import BlockSettings, BlockWeights
 
+_MATRICES = ("qkv_weight", "proj_weight", "fc1_weight", "fc2_weight")
+
 
 def fused_block(
     x: Tensor, branch_scales: Tensor | None, weights: BlockWeights, settings: BlockSettings
@@ -26,9 +28,13 @@ class _FusedBlock(torch.autograd.Function):
     def forward(
         ctx: Any, settings: BlockSettings, branch_scales: Tensor | None, x: Tensor, *weights: Tensor
     ) -> Tensor:
-        output, *saved = _forward(x, branch_scales, BlockWeights(*weights), settings, save=True)
+        named = BlockWeights(*weights)
+        if settings.tile_tokens:  # converted once for both passes, as under autocast
+            matrices = {name: getattr(named, name).to(settings.dtype) for name in _MATRICES}
+            named = named._replace(**matrices)
+        output, *saved = _forward(x, branch_scales, named, settings, save=True)
         ctx.settings = settings
-        ctx.save_for_backward(x, branch_scales, *weights, *saved)
+        ctx.save_for_backward(x, branch_scales, *named, *saved)
         return output
 
     @staticmethod
