@@ -45,6 +45,7 @@ def assert_same_inference(ours, stock, images):
 @pytest.fixture
 def many_tiles(monkeypatch):
     """Small images then take the paths that large ones do."""
+    monkeypatch.setattr(tiles, "get_cpu_capability", lambda: "AVX512")
     monkeypatch.setattr(tiles, "_VALUES_PER_THREAD", 1)
     monkeypatch.setattr(tiles, "_FEWEST_TOKENS", 150)
     monkeypatch.setattr(tuned, "_COSTLY_TO_RECOMPUTE", 32)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.backends.cpu import get_cpu_capability
 
 from swin_mm.ops import windows
 
@@ -20,13 +21,17 @@ _VALUES_ON_A_GPU = 1 << 25
 
 
 def tokens_per_tile(x: Tensor, dtype: torch.dtype) -> int:
-    in_float32 = max(_values_per_tile(x.is_cpu) // x.shape[-1], _FEWEST_TOKENS)
-    return in_float32 * 4 // dtype.itemsize
+    values, fewest_tokens = _tile_limits(x.is_cpu)
+    return max(values // x.shape[-1], fewest_tokens) * 4 // dtype.itemsize
 
 
 @torch.compiler.assume_constant_result  # the number of threads cannot be traced
-def _values_per_tile(on_cpu: bool) -> int:
-    return _VALUES_PER_THREAD * torch.get_num_threads() if on_cpu else _VALUES_ON_A_GPU
+def _tile_limits(on_cpu: bool) -> tuple[int, int]:
+    if not on_cpu:
+        return _VALUES_ON_A_GPU, _FEWEST_TOKENS
+    # At half the arithmetic rate, the outer cache keeps up.
+    growth = 2 if get_cpu_capability() == "AVX2" else 1
+    return growth * _VALUES_PER_THREAD * torch.get_num_threads(), growth * _FEWEST_TOKENS
 
 
 class Tile(NamedTuple):
