@@ -27,7 +27,7 @@ from swin_mm import SwinBackbone
 from swin_mm.backbone import tuned
 from swin_mm.engine.config import nested_dicts
 from swin_mm.errors import UserError
-from swin_mm.ops import bands, tiles
+from swin_mm.ops import bands, linear, tiles
 
 SMALL = dict(embed_dims=16, depths=(2, 2, 2, 2), num_heads=(1, 2, 4, 8))
 TWO_STAGES = dict(embed_dims=16, depths=(2, 1), num_heads=(1, 2), out_indices=(0, 1))
@@ -48,6 +48,7 @@ def many_tiles(monkeypatch):
     monkeypatch.setattr(tiles, "get_cpu_capability", lambda: "AVX512")
     monkeypatch.setattr(tiles, "_VALUES_PER_THREAD", 1)
     monkeypatch.setattr(tiles, "_FEWEST_TOKENS", 150)
+    monkeypatch.setattr(linear, "_FEWEST_ROWS", 100)
     monkeypatch.setattr(tuned, "_COSTLY_TO_RECOMPUTE", 32)
     monkeypatch.setattr(bands, "_BAND_VALUES_PER_THREAD", 1000)
 

@@ -26,6 +26,7 @@ def dtype(request, monkeypatch):
     if not routines or (request.param == (BF16, "inner product") and routines[BF16] != routine):
         pytest.skip("oneDNN cannot do this here")
     monkeypatch.setitem(routines, dtype, routine)
+    monkeypatch.setattr(linear, "_FEWEST_ROWS", 20)
     return dtype
 
 

@@ -40,4 +40,5 @@ def reusing_memory() -> Iterator[None]:
 
 def _is_tuned_by_user() -> bool:
     variables = [name for name in os.environ if name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_"))]
-    return bool(variables) or "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "")
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    return bool(variables) or "glibc.malloc.mmap_" in tunables or "glibc.malloc.trim_" in tunables

@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 from torch.backends.cpu import get_cpu_capability
 
 _WIDEST_CONVOLUTION = 4096  # with more input channels, MKL is the faster
+_FEWEST_ROWS = 256  # that repay packing the weights for a convolution
 _POINTWISE = ([0, 0], [1, 1], [1, 1])  # padding, stride and dilation
 
 type _Routine = Literal["torch", "inner product", "convolution", "widened"]
@@ -61,14 +62,17 @@ class Linear:
         if self.routine == "inner product":
             return _inner_product(x, self.weight, self.bias, gelu)
         x = x.to(self.weight.dtype)
-        y = self.convolve(x) if self.convolve and len(x) else F.linear(x, self.weight, self.bias)
+        if self.convolve and len(x) >= _FEWEST_ROWS:
+            y = self.convolve(x)
+        else:
+            y = F.linear(x, self.weight, self.bias)
         return (torch.ops.aten.gelu_(y) if gelu else y).to(self.dtype)
 
     def input_gradient(self, grad: Tensor) -> Tensor:
         if self.routine == "inner product":
             return _inner_product(grad, self.weight.T)
         grad = grad.to(self.weight.dtype)
-        if self.routine != "convolution" or not len(grad):
+        if self.routine != "convolution" or len(grad) < _FEWEST_ROWS:
             return (grad @ self.weight).to(self.dtype)
         padding, stride, dilation = _POINTWISE
         unread = _as_image(grad.new_empty(len(grad), self.weight.shape[1]))
