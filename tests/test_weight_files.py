@@ -137,6 +137,13 @@ def test_no_other_function_is_called_either(save, call):
     assert not Path("ran").exists()
 
 
+def test_a_cut_in_an_empty_last_tensor_is_noticed():
+    SAVERS["legacy"]({"none": WEIGHTS["none"]}, "cut.pth")
+    Path("cut.pth").write_bytes(Path("cut.pth").read_bytes()[:-1])
+    with pytest.raises(UserError, match="is truncated"):
+        read_checkpoint("cut.pth")
+
+
 @pytest.mark.parametrize("save", [*SAVERS.values(), save_safetensors])
 def test_a_file_cut_anywhere_is_called_truncated(save):
     save(WEIGHTS, "whole")

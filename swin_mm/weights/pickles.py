@@ -107,7 +107,8 @@ def read_legacy(path: Path) -> Any:
         if set(keys) != unpickler.storages.keys():
             raise pickle.UnpicklingError("its list of storages does not match its tensors")
         for key in keys:
-            file.read(8)
+            if len(file.read(8)) < 8:  # an empty storage has no other bytes to miss
+                raise EOFError
             _fill(unpickler.storages[key], file)
     return contents
 
