@@ -61,14 +61,15 @@ def learn(model, name):
 
 
 class Rounded(TorchDispatchMode):
-    """The largest value that was put into 16 bits, outside feature maps."""
+    """The largest value that was put into 16 bits, outside feature maps and gradients."""
 
     largest = 0.0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         is_cast = op in (torch.ops.aten._to_copy.default, torch.ops.aten.lift_fresh.default)
-        if is_cast and result.dtype in HALVES and result.ndim < 4 and result.numel():
+        is_watched = is_cast and torch._C._current_graph_task_id() < 0
+        if is_watched and result.dtype in HALVES and result.ndim < 4 and result.numel():
             self.largest = max(self.largest, result.nan_to_num(neginf=0).max().item())
         return result
 

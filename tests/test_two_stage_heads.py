@@ -241,6 +241,7 @@ def test_proposals_are_stocks(device, settings):
     torch.testing.assert_close(found, expected, check_dtype=len(expected[0]["labels"]) > 0)
 
 
+@pytest.mark.triton
 @pytest.mark.parametrize("most", [3, 1000])
 def test_the_nms_kernel_keeps_what_torchvision_does(device, most):
     if device == "cpu" and torch.cuda.is_available():
