@@ -21,6 +21,7 @@ from mmseg.structures import SegDataSample
 from tiny_runs import UPERNET, train, watching
 from torch import Tensor, nn
 
+from swin_mm import SwinBackbone
 from swin_mm.engine import feeding, loop
 from swin_mm.engine.feeding import PinnableBatch, preprocess, suited_to_machine
 from swin_mm.engine.optimizer import gradient_norm, update_weights
@@ -49,6 +50,19 @@ def test_outside_the_model_a_step_waits_once_for_cuda(amp, stripes):
             train(UPERNET, stripes, *amp, "--iters", "3", "--batch-size", "6", options=options) == 0
         )
     assert ["read" in callers for callers in waits] == [True], waits
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_a_new_image_size_makes_the_backbone_wait_for_nothing_on_cuda():
+    backbone = SwinBackbone(embed_dims=24, depths=(2, 2, 2, 2)).cuda()
+    first, new = (torch.randn(2, 3, *size, device="cuda") for size in ((64, 64), (67, 93)))
+    sum(level.sum() for level in backbone(first)).backward()
+    with warnings.catch_warnings(record=True, action="always") as caught, ExitStack() as undo:
+        undo.callback(torch.cuda.set_sync_debug_mode, "default")
+        torch.cuda.set_sync_debug_mode("warn")
+        sum(level.sum() for level in backbone(new)).backward()
+        new.cpu()
+    assert sum("called a synchronizing" in str(each.message) for each in caught) == 1
 
 
 def test_a_steps_values_are_read_together_and_weighted_by_their_images():

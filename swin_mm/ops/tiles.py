@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.backends.cpu import get_cpu_capability
+from torch.utils._pytree import tree_map_only
 
 from swin_mm.ops import windows
 
@@ -68,10 +69,6 @@ def split_into_tiles(
         slots = (rows >= 0).nonzero().flatten() if is_padded[run].any() else None
         masked = run[needs_mask[run]]
         real_rows = rows if slots is None else rows[slots]
-        seams = regions[masked].to(device) if len(masked) else None
-        tiles.append(
-            Tile(
-                len(run), real_rows.to(device), slots if slots is None else slots.to(device), seams
-            )
-        )
-    return tuple(tiles)
+        tiles.append(Tile(len(run), real_rows, slots, regions[masked] if len(masked) else None))
+    # Detection has a new grid at almost every step, and a GPU's host should not wait for each.
+    return tree_map_only(Tensor, lambda index: index.to(device, non_blocking=True), tuple(tiles))
