@@ -29,7 +29,7 @@ def run_a_stage(dtype, window, grid, channels=96, heads=3):
     shapes = [(out * channels, into * channels) for out, into in [(3, 1), (1, 1), (4, 1), (1, 4)]]
     linears = [*map(torch.empty, shapes), *(torch.empty(out) for out, _ in shapes)]
     weights = BlockWeights(*[gain] * 4, torch.empty((2 * window - 1) ** 2, heads), *linears)
-    settings = BlockSettings(window, window // 2, 0.18, 1e-5, dtype, False, None)
+    settings = BlockSettings(window, window // 2, 0.18, 1e-5, dtype, True, False, False, None)
     block = BlockPass(x.detach(), torch.empty(2, len(x)), weights, settings)
     output, *saved = block.forward(save=True)
     block.backward(saved, output)

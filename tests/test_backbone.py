@@ -21,6 +21,7 @@ from helpers import (
 from helpers import backbone_pair as pair
 from mmengine.config import Config
 from mmengine.model import ExponentialMovingAverage
+from tiny_runs import watching
 from torch import nn
 
 from swin_mm import SwinBackbone
@@ -50,6 +51,8 @@ def many_tiles(monkeypatch):
     monkeypatch.setattr(tiles, "_FEWEST_TOKENS", 150)
     monkeypatch.setattr(linear, "_FEWEST_ROWS", 100)
     monkeypatch.setattr(tuned, "_COSTLY_TO_RECOMPUTE", 32)
+    monkeypatch.setattr(tuned, "_CHEAP_TO_KEEP", 0)
+    monkeypatch.setattr(tuned, "_FEWEST_TOKENS_TO_SKIP", 1)
     monkeypatch.setattr(bands, "_BAND_VALUES_PER_THREAD", 1000)
 
 
@@ -96,6 +99,26 @@ def test_matches_mmdet_with_random_options(seed, many_tiles):
     images = torch.randn(rng.randint(1, 3), channels, rng.randint(1, 130), rng.randint(1, 130))
     assert_same_results(ours, stock, images)
     assert_same_inference(ours, stock, images)
+
+
+@pytest.mark.parametrize("images", [1, 2, 9])
+@pytest.mark.parametrize("with_cp", [False, True])
+def test_branches_that_stochastic_depth_drops_are_skipped(images, with_cp, many_tiles, monkeypatch):
+    ours, stock = pair(**SMALL, drop_path_rate=0.9, with_cp=with_cp)
+    images = torch.randn(images, 3, 70, 90)
+    assert_same_results(ours, stock, images)
+
+    def multiplications():
+        counts = []
+        torch.manual_seed(0)
+        note = lambda _, layer, x, **__: counts.append(len(x) * layer.weight.numel())  # noqa: E731
+        with watching(linear.Linear, "__call__", note):
+            ours(images)
+        return sum(counts)
+
+    skipping = multiplications()
+    monkeypatch.setattr(tuned, "_FEWEST_TOKENS_TO_SKIP", 10**9)
+    assert skipping < 0.8 * multiplications()
 
 
 @pytest.mark.parametrize("offset", [-200, -90, -30, -25, 50, 60, 90, 200])
@@ -175,11 +198,12 @@ def saved_bytes(model, images):
     return sum(storages.values())
 
 
-def test_keeps_under_half_of_mmdets_memory_and_less_again_with_checkpointing():
+def test_keeps_well_under_half_of_mmdets_memory_and_less_with_checkpointing(monkeypatch):
+    monkeypatch.setattr(tuned, "_CHEAP_TO_KEEP", 0)
     images = torch.randn(1, 3, 448, 448)
     ours, stock = (saved_bytes(model, images) for model in pair(**SMALL))
-    assert ours < 0.5 * stock
-    assert saved_bytes(SwinBackbone(**SMALL, with_cp=True), images) < 0.6 * ours
+    assert ours < 0.4 * stock
+    assert saved_bytes(SwinBackbone(**SMALL, with_cp=True), images) < 0.25 * stock
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -16,8 +16,11 @@ from swin_mm.ops.linear import compute_dtype, differentiable_linear
 from swin_mm.ops.tiles import tokens_per_tile
 from swin_mm.ops.windows import pad_to_multiple
 
-# The width from which the MLP's hidden layer costs a CPU more to recompute than to keep.
-_COSTLY_TO_RECOMPUTE = 384
+# A CPU keeps a block's products from this many channels, or up to this many values of tokens.
+_COSTLY_TO_RECOMPUTE, _CHEAP_TO_KEEP = 384, 700_000
+_FEWEST_TOKENS_TO_SKIP = 256  # in an image; fewer do not repay a pass of their own over the weights
+# A GPU's host has no time to launch more products, nor to wait for stochastic depth's draws.
+_SAVINGS_ON_GPU = (True, False, False)
 _WIDEST_HEAD = 64  # beyond it, the attention kernels outgrow a small GPU's shared memory
 
 
@@ -43,9 +46,9 @@ class TunedBlock(SwinBlock):
         dtype, channels = compute_dtype(x), proj.out_features
         fits = self.requires_kernels or channels <= _WIDEST_HEAD * attention.heads
         on_kernels = fits and runs_on_kernels(x, self.requires_kernels)
-        keeps_hidden = x.is_cpu and not on_kernels and channels >= _COSTLY_TO_RECOMPUTE
         settings = BlockSettings(
-            *(attn.window, attn.shift, attention.scale, norm1.eps, dtype, keeps_hidden),
+            *(attn.window, attn.shift, attention.scale, norm1.eps, dtype),
+            *(_savings_on_cpu(x) if x.is_cpu and not on_kernels else _SAVINGS_ON_GPU),
             None if on_kernels else tokens_per_tile(x, dtype),
         )
         return fused_block(x, self._branch_scales(x), BlockWeights(*weights), settings)
@@ -58,6 +61,13 @@ class TunedBlock(SwinBlock):
         dtype, keep = torch.promote_types(x.dtype, torch.float32), 1 - drop_path.drop_prob
         draws = [torch.rand(x.shape[0], dtype=dtype, device=x.device) for _ in range(2)]
         return torch.stack(draws).add_(keep).floor_().div_(keep)
+
+
+def _savings_on_cpu(x: Tensor) -> tuple[bool, bool, bool]:
+    """`keeps_projections`, `keeps_hidden` and `skips_dropped`."""
+    may_vary = not torch.compiler.is_compiling()  # a graph serves every size and every draw
+    keeps = x.shape[3] >= _COSTLY_TO_RECOMPUTE or (may_vary and x.numel() <= _CHEAP_TO_KEEP)
+    return keeps, keeps, may_vary and x.shape[1] * x.shape[2] >= _FEWEST_TOKENS_TO_SKIP
 
 
 class TunedEmbedding(PatchEmbedding):

@@ -1,19 +1,20 @@
 """A whole Swin block and its gradients, outside autograd, one section of the grid at a time.
 
 Windows do not interact within a block, so a section can go through every layer on its own.
-Backward recomputes the norms, the attention matrix and the MLP's hidden layer, which are most of
-what a plain block keeps.
+Backward recomputes the norms, the attention matrix and, where that is cheap, some products.
+They are most of what a plain block keeps.
 """
 
 from collections.abc import Sequence
-from itertools import batched
+from itertools import batched, starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from swin_mm.ops.block_spec import BlockSettings, BlockWeights, Layers, Section
+from swin_mm.ops.block_spec import BlockSettings, BlockWeights, Branches, Layers, Section
 from swin_mm.ops.tile_attention import tile_sections
+from swin_mm.ops.tiles import split_into_tiles
 from swin_mm.ops.torch_layers import TorchLayers
 from swin_mm.ops.windows import WindowGrid
 
@@ -38,14 +39,17 @@ class BlockPass:
     ) -> None:
         batch, height, width, channels = self.shape = x.shape
         self.rows = x.contiguous().view(-1, channels)
-        self.dtype, self.keeps_hidden = settings.dtype, settings.keeps_hidden
-        self.factors = branch_scales
+        self.settings, self.factors = settings, branch_scales
         grid = WindowGrid(batch, height, width, settings.window, settings.shift)
         layers: Any
         if settings.tile_tokens:
             layers = TorchLayers(weights, settings)
+            branches = (Branches(),) * batch
+            if branch_scales is not None and settings.skips_dropped:
+                branches = tuple(starmap(Branches, branch_scales.bool().T.tolist()))
+            tiles = split_into_tiles(grid, branches, settings.tile_tokens, x.device)
             self.sections = tile_sections(
-                grid, settings.scale, layers.position_bias, layers.padding, settings.tile_tokens
+                tiles, len(self.rows), settings.scale, layers.position_bias, layers.padding
             )
             if branch_scales is not None:
                 self.factors = branch_scales.repeat_interleave(height * width, dim=1)
@@ -57,43 +61,61 @@ class BlockPass:
         self.layers = layers
 
     def forward(self, save: bool) -> list[Tensor]:
-        """The output and, with `save`, each section's `SAVED_PER_SECTION` matrices after it."""
-        layers, output = self.layers, None
+        """The output and, with `save`, each section's `SAVED_PER_SECTION` matrices after it.
+
+        Those that are not kept have no columns.
+        """
+        layers, settings, output = self.layers, self.settings, None
         saved: list[Tensor] = []
         for section in self.sections:
             attention_factors, mlp_factors = self._factors(section)
-            x = section.take(self.rows)
-            qkv = layers.qkv(layers.norm("norm1", x))
-            attended, memo = section.attend(qkv)
-            x = layers.add_linear("proj", attended, x, attention_factors)
-            activated, hidden = layers.expand(layers.norm("norm2", x), save and self.keeps_hidden)
-            output = section.place(layers.add_linear("fc2", activated, x, mlp_factors), output)
+            qkv = attended = memo = hidden = None
+            x = middle = section.take(self.rows)
+            if section.branches.attention:
+                qkv = layers.qkv(layers.norm("norm1", x))
+                attended, memo = section.attend(qkv)
+                x = middle = layers.add_linear("proj", attended, x, attention_factors)
+            if section.branches.mlp:
+                keeps_hidden = save and settings.keeps_hidden
+                activated, hidden = layers.expand(layers.norm("norm2", x), keeps_hidden)
+                x = layers.add_linear("fc2", activated, x, mlp_factors)
+            output = section.place(x, output)
             if save:
-                hidden = qkv.new_empty(qkv.shape[0], 0) if hidden is None else hidden
-                saved += (qkv, attended, memo, x, hidden)
+                projected = (qkv, middle) if settings.keeps_projections else (None, None)
+                saved += (
+                    x.new_empty(len(x), 0) if matrix is None else matrix
+                    for matrix in (*projected, attended, memo, hidden)
+                )
         assert output is not None
         return [output.view(self.shape), *saved]
 
     def backward(self, saved: Sequence[Tensor], grad_output: Tensor) -> list[Tensor]:
         """The gradient of the tokens, then those of the `BlockWeights`."""
-        layers, grad_x = self.layers, None
+        layers, recomputes, grad_x = self.layers, not self.settings.keeps_projections, None
         grad_rows = grad_output.contiguous().view_as(self.rows)
         for section, kept in zip(self.sections, batched(saved, SAVED_PER_SECTION), strict=True):
-            qkv, attended, memo, middle, hidden = kept
+            qkv, middle, attended, memo, hidden = kept
             attention_factors, mlp_factors = self._factors(section)
-            residual = section.take(grad_rows)
-            normed = layers.norm("norm2", middle)
-            grad = layers.contract_backward(normed, hidden, self._of_branch(residual, mlp_factors))
-            grad = layers.linear_backward("fc1", normed, grad)
-            residual = layers.norm_backward("norm2", middle, grad, residual)
-
-            grad = self._of_branch(residual, attention_factors)
-            grad_attended = layers.linear_backward("proj", attended, grad)
-            grad, grad_position_bias = section.attend_backward(qkv, attended, memo, grad_attended)
-            x = section.take(self.rows)
-            normed = layers.norm("norm1", x)
-            grad = layers.qkv_backward(normed, grad, grad_attended, grad_position_bias)
-            grad_x = section.place(layers.norm_backward("norm1", x, grad, residual), grad_x)
+            x, residual = section.take(self.rows), section.take(grad_rows)
+            if section.branches.mlp:
+                if not section.branches.attention:
+                    middle = x
+                elif recomputes:
+                    middle = layers.add_linear("proj", attended, x, attention_factors)
+                normed = layers.norm("norm2", middle)
+                grad = self._of_branch(residual, mlp_factors)
+                grad = layers.contract_backward(normed, hidden, grad)
+                grad = layers.linear_backward("fc1", normed, grad)
+                residual = layers.norm_backward("norm2", middle, grad, residual)
+            if section.branches.attention:
+                grad = self._of_branch(residual, attention_factors)
+                grad_attended = layers.linear_backward("proj", attended, grad)
+                normed = layers.norm("norm1", x)
+                qkv = layers.qkv(normed) if recomputes else qkv
+                grad, of_position_bias = section.attend_backward(qkv, attended, memo, grad_attended)
+                grad = layers.qkv_backward(normed, grad, grad_attended, of_position_bias)
+                residual = layers.norm_backward("norm1", x, grad, residual)
+            grad_x = section.place(residual, grad_x)
         assert grad_x is not None
         return [grad_x.view(self.shape), *layers.gradients()]
 
@@ -104,7 +126,7 @@ class BlockPass:
 
     def _of_branch(self, grad: Tensor, factors: Tensor | None) -> Tensor:
         if factors is None:
-            return grad.to(self.dtype)
+            return grad.to(self.settings.dtype)
         runs = grad.view(factors.shape[0], -1)
-        scaled = torch.empty_like(runs, dtype=self.dtype)
+        scaled = torch.empty_like(runs, dtype=self.settings.dtype)
         return torch.mul(runs, factors.unsqueeze(1), out=scaled).view_as(grad)

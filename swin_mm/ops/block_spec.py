@@ -28,9 +28,19 @@ class BlockSettings(NamedTuple):
     scale: float
     norm_eps: float
     dtype: torch.dtype  # of the matrix products
-    keeps_hidden: bool  # the MLP's hidden layer, which backward otherwise recomputes
+    # Backward otherwise recomputes these: what qkv and proj give, and the MLP's hidden layer.
+    keeps_projections: bool
+    keeps_hidden: bool
+    skips_dropped: bool  # leaves out what stochastic depth would multiply by zero
     # Tiles of this many tokens in PyTorch, or None for the whole grid in Triton.
     tile_tokens: int | None
+
+
+class Branches(NamedTuple):
+    """Which of a block's two branches have to be computed for an image."""
+
+    attention: bool = True
+    mlp: bool = True
 
 
 class Section(Protocol):
@@ -38,6 +48,9 @@ class Section(Protocol):
 
     @property
     def token_count(self) -> int: ...
+
+    @property
+    def branches(self) -> Branches: ...
 
     def take(self, rows: Tensor) -> Tensor:
         """This section's share of the whole grid's `rows`."""

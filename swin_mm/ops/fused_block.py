@@ -75,7 +75,8 @@ def _setting_for(x: Tensor, settings: BlockSettings) -> AbstractContextManager[A
 # saved matrices are joined. Eager calls skip that, and the dispatcher's time.
 _PASS_SCHEMA = (
     "Tensor x, Tensor? branch_scales, Tensor[] weights, int window, int shift, float scale, "
-    "float norm_eps, ScalarType dtype, bool keeps_hidden, int? tile_tokens"
+    "float norm_eps, ScalarType dtype, bool keeps_projections, bool keeps_hidden, "
+    "bool skips_dropped, int? tile_tokens"
 )
 
 
@@ -99,14 +100,16 @@ def _(
     settings = BlockSettings(*values)
     tokens, channels = x.shape[0] * x.shape[1] * x.shape[2], x.shape[3]
     named = BlockWeights(*weights)
-    memo_width = 0 if settings.tile_tokens else named.position_table.shape[1]
-    hidden_width = named.fc1_weight.shape[0] if settings.keeps_hidden else 0
+
+    def matrix(width: int, dtype: torch.dtype, is_kept: bool = True) -> Tensor:
+        return x.new_empty(tokens, width, dtype=dtype) if is_kept else x.new_empty(tokens, 0)
+
     saved = [
-        x.new_empty(tokens, 3 * channels, dtype=settings.dtype),
-        x.new_empty(tokens, channels, dtype=settings.dtype),
-        x.new_empty(tokens, memo_width, dtype=torch.float32),
-        x.new_empty(tokens, channels),
-        x.new_empty(tokens, hidden_width, dtype=settings.dtype),
+        matrix(3 * channels, settings.dtype, settings.keeps_projections),
+        matrix(channels, x.dtype, settings.keeps_projections),
+        matrix(channels, settings.dtype),
+        matrix(0 if settings.tile_tokens else named.position_table.shape[1], torch.float32),
+        matrix(named.fc1_weight.shape[0], settings.dtype, settings.keeps_hidden),
     ]
     return [x.new_empty(x.shape), *(saved if save else [])]
 

@@ -1,14 +1,16 @@
 """Window attention over one tile, and its gradients, outside autograd."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from swin_mm.ops.block_spec import Branches
 from swin_mm.ops.linear import working_dtype
-from swin_mm.ops.tiles import Tile, split_into_tiles
-from swin_mm.ops.windows import WindowGrid, shift_mask
+from swin_mm.ops.tiles import Tile
+from swin_mm.ops.windows import shift_mask
 
 _LOG2_E = math.log2(math.e)
 # A row whose exponentials sum to within these neither overflowed nor lost a term that matters.
@@ -17,14 +19,12 @@ _NEGLIGIBLE = 2.0**-100
 
 
 def tile_sections(
-    grid: WindowGrid, scale: float, position_bias: Tensor, qkv_bias: Tensor, tile_tokens: int
+    tiles: Sequence[Tile], grid_tokens: int, scale: float, position_bias: Tensor, qkv_bias: Tensor
 ) -> list["TileSection"]:
     # Half precision would overflow, and on a GPU, checking the sums would mean waiting for them.
     in_base_2 = qkv_bias.is_cpu and qkv_bias.dtype != torch.float16
     dtype = working_dtype(qkv_bias)
     biases = [(position_bias * unit).to(dtype) for unit in (1, _LOG2_E)[: 1 + in_base_2]]
-    tiles = split_into_tiles(grid, tile_tokens, qkv_bias.device)
-    grid_tokens = grid.batch * grid.height * grid.width
     return [TileSection(tile, grid_tokens, scale, qkv_bias, *biases) for tile in tiles]
 
 
@@ -41,6 +41,10 @@ class TileSection(NamedTuple):
     @property
     def token_count(self) -> int:
         return len(self.tile.tokens)
+
+    @property
+    def branches(self) -> Branches:
+        return self.tile.branches
 
     def take(self, rows: Tensor) -> Tensor:
         return rows.index_select(0, self.tile.tokens)

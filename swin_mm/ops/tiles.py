@@ -12,6 +12,7 @@ from torch.backends.cpu import get_cpu_capability
 from torch.utils._pytree import tree_map_only
 
 from swin_mm.ops import windows
+from swin_mm.ops.block_spec import Branches
 
 # In float32. On the CPU: values of the residual stream in a tile, per thread; and the fewest tokens
 # worth a pass over the weights. On a GPU, launches cost more than cache misses, so tiles only bound
@@ -37,6 +38,7 @@ def _tile_limits(on_cpu: bool) -> tuple[int, int]:
 
 class Tile(NamedTuple):
     windows: int
+    branches: Branches
     tokens: Tensor  # rows of the flattened [B·H·W, C] grid; padding is left out
     slots: Tensor | None  # each token's place among windows·window², or None with no padding
     regions: Tensor | None  # the `shift_regions` of the last windows: those that need a mask
@@ -46,8 +48,9 @@ class Tile(NamedTuple):
 @functools.lru_cache(maxsize=32)
 @torch.inference_mode(False)  # a later training step may use the same tiles
 def split_into_tiles(
-    grid: windows.WindowGrid, tile_tokens: int, device: torch.device
+    grid: windows.WindowGrid, branches: tuple[Branches, ...], tile_tokens: int, device: torch.device
 ) -> tuple[Tile, ...]:
+    """Images share a tile only if their `branches` are the same."""
     batch, height, width, window, shift = grid
     windows_per_tile = max(tile_tokens // window**2, 1)
     cpu = torch.device("cpu")
@@ -59,16 +62,23 @@ def split_into_tiles(
 
     # Ordinary windows first, so that most tiles need neither padding nor a mask.
     order = (2 * needs_mask + is_padded).argsort(stable=True)
-    runs = list(order.split(windows_per_tile))
-    if len(runs) > 1 and len(runs[-1]) < windows_per_tile // 2:  # too few to use the cores well
-        runs[-2:] = [torch.cat(runs[-2:])]
+    image_of = order // (len(order) // batch)
 
     tiles = []
-    for run in runs:
-        rows = tokens[run].flatten()
-        slots = (rows >= 0).nonzero().flatten() if is_padded[run].any() else None
-        masked = run[needs_mask[run]]
-        real_rows = rows if slots is None else rows[slots]
-        tiles.append(Tile(len(run), real_rows, slots, regions[masked] if len(masked) else None))
+    for kind in dict.fromkeys(branches):
+        is_of_kind = torch.tensor([each == kind for each in branches], device=cpu)
+        for run in _runs(order[is_of_kind[image_of]], windows_per_tile):
+            rows = tokens[run].flatten()
+            slots = (rows >= 0).nonzero().flatten() if is_padded[run].any() else None
+            masked = run[needs_mask[run]]
+            seams = regions[masked] if len(masked) else None
+            tiles.append(Tile(len(run), kind, rows if slots is None else rows[slots], slots, seams))
     # Detection has a new grid at almost every step, and a GPU's host should not wait for each.
     return tree_map_only(Tensor, lambda index: index.to(device, non_blocking=True), tuple(tiles))
+
+
+def _runs(items: Tensor, length: int) -> list[Tensor]:
+    runs = list(items.split(length))
+    if len(runs) > 1 and len(runs[-1]) < length // 2:  # too few to use the cores well
+        runs[-2:] = [torch.cat(runs[-2:])]
+    return runs

@@ -21,7 +21,7 @@ def _position_index(window: int, device: torch.device) -> Tensor:
 class TorchLayers:
     def __init__(self, weights: BlockWeights, settings: BlockSettings) -> None:
         self.table, self.dtype, self.eps = weights.position_table, settings.dtype, settings.norm_eps
-        named = weights._asdict()
+        named = self.weights = weights._asdict()
         # Norms keep their own precision, as under autocast.
         self.norms = {
             layer: (named[f"{layer}_weight"], named[f"{layer}_bias"])
@@ -90,11 +90,16 @@ class TorchLayers:
         return self.linear_backward("qkv", x, grad, of_bias)
 
     def gradients(self) -> list[Tensor]:
-        of_pairs = self.grads["position_table"].flatten(1).T
-        of_table = of_pairs.new_zeros(self.table.shape).index_add_(
-            0, self.index.flatten(), of_pairs
-        )
-        return list(BlockWeights(**self.grads | {"position_table": of_table}))
+        grads = self.grads
+        if "position_table" in grads:
+            of_pairs = grads["position_table"].flatten(1).T
+            of_table = of_pairs.new_zeros(self.table.shape)
+            grads["position_table"] = of_table.index_add_(0, self.index.flatten(), of_pairs)
+        # A branch that every image skipped still owes zeros to DDP and to the optimizer's averages.
+        return [
+            grads[name] if name in grads else torch.zeros_like(weight)
+            for name, weight in self.weights.items()
+        ]
 
     def _readable(self, layer: str, x: Tensor) -> Tensor:
         """Only the CPU's norm takes half-precision tokens with float32 weights."""

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from swin_mm.ops import windows
+from swin_mm.ops.block_spec import Branches
 from swin_mm.ops.kernels.launch import kernel, power_of_2, product_precision
 from swin_mm.ops.kernels.prepare import LOG2_E
 from swin_mm.ops.windows import ceil_div
@@ -211,6 +212,8 @@ class WholeGrid:
 
     `bias` is as `prepare` makes it, and `padding` is the qkv bias.
     """
+
+    branches = Branches()
 
     def __init__(
         self, grid: windows.WindowGrid, scale: float, bias: Tensor, padding: Tensor
