@@ -119,6 +119,18 @@ def test_the_uper_head_keeps_its_shortcut_when_it_trains_on_one_image():
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
 
 
+def test_a_retained_graph_of_the_uper_head_counts_its_batch_once():
+    heads = uper_heads(norm_cfg=dict(type="BN"))
+    maps = uper_maps((40, 40))
+    for head in heads:
+        torch.manual_seed(0)
+        loss = head(maps).square().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+    torch.testing.assert_close(*(head.state_dict() for head in heads))
+    torch.testing.assert_close(*(head.lateral_convs[0].conv.weight.grad for head in heads))
+
+
 def test_the_uper_head_under_autocast_is_as_exact_as_stock(device):
     ours, stock = (head.to(device).float() for head in uper_heads(dropout_ratio=0))
     maps = [feature.float() for feature in uper_maps((97, 203), device)]

@@ -1,6 +1,7 @@
 """RoI heads that make each box's mask only for its own class, and train in less memory."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,8 +98,8 @@ class FastCascadeRoIHead(_OwnMasks, CascadeRoIHead):
             )
             return [results["loss_bbox"].pop(name) for name in ("loss_cls", "loss_bbox")]
 
-        features = _pool(self.bbox_roi_extractor[stage], x, rois)
-        loss_cls, loss_bbox = early_backward(losses_of, features, head)
+        pool = partial(_pool, self.bbox_roi_extractor[stage], x, rois)
+        loss_cls, loss_bbox = early_backward(losses_of, pool(), head, remake_x=pool)
         terms = dict(loss_cls=loss_cls, **results["loss_bbox"], loss_bbox=loss_bbox)
         return {**results, "loss_bbox": terms}
 

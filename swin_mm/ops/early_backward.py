@@ -13,25 +13,31 @@ from torch.autograd.function import once_differentiable
 
 from swin_mm.ops.eager import is_eager
 from swin_mm.ops.linear import compute_dtype
+from swin_mm.ops.recompute import SameBuffers
 
 type Losses = Callable[[Tensor], Sequence[Tensor]]
 
 
-def early_backward(losses_of: Losses, x: Tensor, head: nn.Module) -> Sequence[Tensor]:
-    """`losses_of(x)`: single values, which learn through `x` and `head`'s parameters alone."""
+def early_backward(
+    losses_of: Losses, x: Tensor, head: nn.Module, remake_x: Callable[[], Tensor] | None = None
+) -> Sequence[Tensor]:
+    """`losses_of(x)`: single values, which learn through `x` and `head`'s parameters alone.
+
+    `x` is not kept. Several losses need `remake_x`, in case they are given unequal weights.
+    """
     # float16 gradients underflow without the loss scale, which arrives only with backward.
     if not (is_eager() and torch.is_grad_enabled()) or compute_dtype(x) == torch.float16:
         return losses_of(x)
     parameters = [parameter for parameter in head.parameters() if parameter.requires_grad]
     if not parameters:
         return losses_of(x)
-    return _EarlyBackward.apply(losses_of, head, x, *parameters)
+    return _EarlyBackward.apply(losses_of, remake_x, head, x, *parameters)
 
 
 class _EarlyBackward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, losses_of: Losses, head: nn.Module, x: Tensor, *parameters: Tensor
+        ctx: Any, losses_of: Losses, remake_x: Any, head: nn.Module, x: Tensor, *parameters: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.autocast = torch.autocast(
             x.device.type,
@@ -40,24 +46,21 @@ class _EarlyBackward(torch.autograd.Function):
         )
         losses, gradients = _differentiate(losses_of, x, parameters, factors=None)
         ctx.losses_of, ctx.head, ctx.parameters = losses_of, head, parameters
-        ctx.save_for_backward(x if len(losses) > 1 else None, *gradients)
+        ctx.remake_x = remake_x
+        ctx.save_for_backward(*gradients)
         return tuple(loss.detach() for loss in losses)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *factors: Tensor) -> tuple[Tensor | None, ...]:
-        x, *gradients = ctx.saved_tensors
-        factor = factors[0].reshape(())
+        gradients, factor = ctx.saved_tensors, factors[0].reshape(())
         if all(factor.equal(other.reshape(())) for other in factors[1:]):
-            return None, None, gradients[0] * factor, *torch._foreach_mul(gradients[1:], factor)
-
-        # The gradients at hand are those of the plain sum, so unequal weights need a second pass.
-        statistics = [buffer.clone() for buffer in ctx.head.buffers()]
-        with ctx.autocast:
-            _, gradients = _differentiate(ctx.losses_of, x, ctx.parameters, factors)
-        for buffer, value in zip(ctx.head.buffers(), statistics, strict=True):
-            buffer.copy_(value)
-        return None, None, *gradients
+            gradients = gradients[0] * factor, *torch._foreach_mul(gradients[1:], factor)
+        else:  # those at hand are the plain sum's
+            with ctx.autocast, SameBuffers(ctx.head):
+                x = ctx.remake_x()
+                _, gradients = _differentiate(ctx.losses_of, x, ctx.parameters, factors)
+        return None, None, None, *gradients
 
 
 def _differentiate(

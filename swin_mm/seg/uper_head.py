@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from swin_mm.layers import FastConv2d
 from swin_mm.ops.conv import conv3x3
 from swin_mm.ops.eager import is_eager, is_hooked
+from swin_mm.ops.recompute import recomputed
 from swin_mm.ops.upsampled_conv import upsampled_conv3x3
 from swin_mm.seg.fused_loss import loss_and_accuracy
 
@@ -57,7 +58,9 @@ class FastUPerHead(UPerHead):
         for level in reversed(range(len(maps) - 1)):
             size = maps[level].shape[2:]
             merged = F.interpolate(merged, size, mode="bilinear", align_corners=self.align_corners)
-            merged += self.lateral_convs[level](maps[level])
+            lateral, x = self.lateral_convs[level], maps[level]
+            # It widens a narrow map cheaply, but a GPU's host has no time to launch it twice.
+            merged += recomputed(lateral, x) if x.is_cpu and merged.requires_grad else lateral(x)
             pyramid.insert(0, self.fpn_convs[level](merged))
         return pyramid
 
