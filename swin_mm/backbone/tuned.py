@@ -12,7 +12,7 @@ from swin_mm.backbone.paths import can_be_fused, runs_on_kernels
 from swin_mm.ops.bands import in_bands
 from swin_mm.ops.block_spec import BlockSettings, BlockWeights
 from swin_mm.ops.fused_block import fused_block
-from swin_mm.ops.linear import compute_dtype, differentiable_linear
+from swin_mm.ops.linear import at_least_fp32, compute_dtype, differentiable_linear
 from swin_mm.ops.tiles import tokens_per_tile
 from swin_mm.ops.windows import pad_to_multiple
 
@@ -58,7 +58,7 @@ class TunedBlock(SwinBlock):
         if not (drop_path.training and drop_path.drop_prob):
             return None
         # The same two draws as the plain block makes, so that a seed gives the same run.
-        dtype, keep = torch.promote_types(x.dtype, torch.float32), 1 - drop_path.drop_prob
+        dtype, keep = at_least_fp32(x.dtype), 1 - drop_path.drop_prob
         draws = [torch.rand(x.shape[0], dtype=dtype, device=x.device) for _ in range(2)]
         return torch.stack(draws).add_(keep).floor_().div_(keep)
 

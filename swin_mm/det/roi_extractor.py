@@ -8,6 +8,7 @@ from torch import Tensor
 
 from swin_mm.backbone.paths import runs_on_kernels
 from swin_mm.ops.eager import is_eager
+from swin_mm.ops.linear import at_least_fp32
 from swin_mm.ops.roi_align import roi_align
 
 
@@ -36,7 +37,7 @@ class FastRoIExtractor(SingleRoIExtractor):
                     bins = pyramid_roi_align(feats, rois, levels, first.output_size, scales)
                     return bins.permute(0, 3, 1, 2)
         # It would round the boxes to the maps' type, and a compiled mmcv misreads other layouts.
-        exact = torch.promote_types(feats[0].dtype, torch.float32)
+        exact = at_least_fp32(feats[0].dtype)
         maps = [level.to(exact).contiguous() for level in feats]
         return super().forward(maps, rois, roi_scale_factor)
 

@@ -84,13 +84,13 @@ class Linear:
 
 
 def weight_gradient(grad: Tensor, x: Tensor, total: Tensor | None = None) -> Tensor:
-    """`grad` [N, out] and `x` [N, in] → [out, in], in float32 or wider, added to any `total`."""
+    """`grad` [N, out] and `x` [N, in] → [out, in], as a share of any `total`."""
     grad, x = grad.to(working_dtype(x)), x.to(working_dtype(x))
     if x.dtype == torch.float32 and _routine(x) == "inner product":
         # oneDNN copies its first operand into row order, so that should be the narrower one.
         is_narrower = grad.shape[1] <= x.shape[1]
         share = _inner_product(grad.T, x.T) if is_narrower else _inner_product(x.T, grad.T).T
-    elif total is not None and total.dtype == x.dtype:
+    elif total is not None and total.dtype == x.dtype == at_least_fp32(x.dtype):
         return total.addmm_(grad.T, x)
     else:
         share = grad.T @ x
@@ -98,10 +98,8 @@ def weight_gradient(grad: Tensor, x: Tensor, total: Tensor | None = None) -> Ten
 
 
 def add_share(total: Tensor | None, share: Tensor) -> Tensor:
-    """A running sum. Half precision would lose the later shares."""
-    if total is None:
-        return share.to(torch.promote_types(share.dtype, torch.float32))
-    return total.add_(share)
+    """A running sum, widened once a second share comes: half precision would lose later ones."""
+    return share if total is None else total.to(at_least_fp32(share.dtype)).add_(share)
 
 
 def pointwise_convolution(
@@ -171,3 +169,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     device = x.device.type
     autocasts = torch.is_autocast_enabled(device) and x.dtype != torch.float64
     return torch.get_autocast_dtype(device) if autocasts else x.dtype
+
+
+def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swin_mm.ops.linear import at_least_fp32
+
 _CPU_TILE_COLUMNS = 64
 _CPU_TILE_VALUES_PER_THREAD = 300_000  # stays in cache
 _GPU_TILE_COLUMNS = 1024
@@ -24,7 +26,7 @@ def resize_matrix(
     length: int, size: int, dtype: torch.dtype, align_corners: bool = False
 ) -> Tensor:
     """One axis of a bilinear resize of maps of `dtype`, on the CPU and in at least fp32."""
-    identity = torch.eye(length, dtype=torch.promote_types(dtype, torch.float32), device="cpu")
+    identity = torch.eye(length, dtype=at_least_fp32(dtype), device="cpu")
     return then_resize(identity, size, align_corners)
 
 

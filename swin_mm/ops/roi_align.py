@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swin_mm.ops.linear import at_least_fp32
+
 
 def roi_align(features: Tensor, rois: Tensor, size: tuple[int, int], scale: float) -> Tensor:
     """`features` [B, C, H, W] and `rois` [R > 0, (image, x1, y1, x2, y2)] → [R, *size, C].
@@ -15,7 +17,7 @@ def roi_align(features: Tensor, rois: Tensor, size: tuple[int, int], scale: floa
     The values are mmcv's and torchvision's with aligned=True and sampling_ratio=0.
     """
     _, channels, height, width = features.shape
-    corners = rois[:, 1:].detach().to(torch.promote_types(features.dtype, torch.float32))
+    corners = rois[:, 1:].detach().to(at_least_fp32(features.dtype))
     corners = corners * scale - 0.5
     starts = corners[:, :2]
     bin_sides = (corners[:, 2:] - starts) / corners.new_tensor(size[::-1])

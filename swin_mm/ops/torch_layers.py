@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swin_mm.ops.block_spec import BlockSettings, BlockWeights
-from swin_mm.ops.linear import Linear, add_share, weight_gradient
+from swin_mm.ops.linear import Linear, add_share, at_least_fp32, weight_gradient
 from swin_mm.ops.windows import position_bias, relative_position_index
 
 
@@ -92,7 +92,7 @@ class TorchLayers:
     def gradients(self) -> list[Tensor]:
         grads = self.grads
         if "position_table" in grads:
-            of_pairs = grads["position_table"].flatten(1).T
+            of_pairs = grads["position_table"].flatten(1).T.to(at_least_fp32(self.table.dtype))
             of_table = of_pairs.new_zeros(self.table.shape)
             grads["position_table"] = of_table.index_add_(0, self.index.flatten(), of_pairs)
         # A branch that every image skipped still owes zeros to DDP and to the optimizer's averages.

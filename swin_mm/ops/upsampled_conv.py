@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from swin_mm.ops.linear import compute_dtype, differentiable_linear
+from swin_mm.ops.linear import at_least_fp32, compute_dtype, differentiable_linear
 from swin_mm.ops.resampling import resize_matrix
 
 # The taps are nine times a map's size. On a CPU they are made for a few output channels at a time,
@@ -105,7 +105,7 @@ def _bags(matrix: Tensor, outer: int, inner: int, transposed: bool) -> _Bags:
     """For [outer, sources, inner, source taps] → [outer, outputs, inner, output taps]."""
     blocks = matrix[:, None].permute(2, 3, 0, 1) if transposed else matrix[:, None]
     *_, sources, taps = blocks.shape
-    blocks = blocks.flatten(2).to(torch.promote_types(matrix.dtype, torch.float32))
+    blocks = blocks.flatten(2).to(at_least_fp32(matrix.dtype))
     weights, entries = blocks.topk(int(blocks.count_nonzero(2).max()))
     offsets = entries // taps * (inner * taps) + entries % taps
     starts = torch.arange(outer)[:, None] * (sources * inner * taps) + torch.arange(inner) * taps

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from swin_mm.ops.linear import at_least_fp32
 from swin_mm.ops.resampling import Tile, best_class, plan_tiles, resize_matrix
 
 
@@ -22,7 +23,7 @@ def upsampled_cross_entropy(
 
     `logits` [B, classes, h, w] are resized to `labels` [B, H, W]. The arithmetic is at least fp32.
     """
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = logits.to(at_least_fp32(logits.dtype))
     tiles = _tiles(logits.shape, labels.shape[1:], align_corners, logits.dtype, logits.device)
     labels = labels.transpose(0, 1)[:, :, None].contiguous()
     is_labelled = labels != ignore_index
