@@ -102,12 +102,15 @@ def test_the_uper_heads_gpu_arithmetic_matches_stock_on_a_cpu(monkeypatch):
     assert_same_results(*heads, maps, tolerance=1e-7)
 
 
-@pytest.mark.parametrize("layer", ["fpn_bottleneck", "bottleneck.conv", "dropout", "psp_modules"])
+@pytest.mark.parametrize(
+    "layer",
+    ["fpn_bottleneck", "bottleneck.conv", "dropout", "psp_modules", "lateral_convs.0.conv"],
+)
 def test_hooks_in_the_uper_head_see_stocks_values(layer):
     seen, maps = [], uper_maps((40, 40))
     for head in uper_heads():
         head.get_submodule(layer).register_forward_hook(lambda *call: seen.append(call[2][0]))
-        head.eval()(maps)
+        head.eval()(maps).sum().backward()
     torch.testing.assert_close(*seen)
 
 

@@ -60,7 +60,8 @@ class FastUPerHead(UPerHead):
             merged = F.interpolate(merged, size, mode="bilinear", align_corners=self.align_corners)
             lateral, x = self.lateral_convs[level], maps[level]
             # It widens a narrow map cheaply, but a GPU's host has no time to launch it twice.
-            merged += recomputed(lateral, x) if x.is_cpu and merged.requires_grad else lateral(x)
+            runs_twice = x.is_cpu and merged.requires_grad and _can_be_fused(lateral)
+            merged += recomputed(lateral, x) if runs_twice else lateral(x)
             pyramid.insert(0, self.fpn_convs[level](merged))
         return pyramid
 
