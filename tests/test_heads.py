@@ -109,7 +109,7 @@ def test_the_uper_heads_gpu_arithmetic_matches_stock_on_a_cpu(monkeypatch):
 def test_hooks_in_the_uper_head_see_stocks_values(layer):
     seen, maps = [], uper_maps((40, 40))
     for head in uper_heads():
-        head.get_submodule(layer).register_forward_hook(lambda *call: seen.append(call[2][0]))
+        head.get_submodule(layer).register_forward_hook(lambda *call: seen.append(call[2][0] + 0))
         head.eval()(maps).sum().backward()
     torch.testing.assert_close(*seen)
 
